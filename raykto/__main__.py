@@ -1,0 +1,3 @@
+from raykto.orchestrator.cli import main
+
+main()

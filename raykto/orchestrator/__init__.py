@@ -1,0 +1,1 @@
+"""Places work on Ray, caches it and records it."""

@@ -1,0 +1,92 @@
+"""The `raykto` command. Heavy imports wait until the options are known to be good."""
+
+import sys
+import traceback
+from collections.abc import Callable
+from typing import NoReturn
+
+from raykto import __version__
+from raykto.orchestrator import logs
+from raykto.orchestrator.job_config import Parser, default_cache, parse
+from raykto.workers.errors import RunError, UsageError
+from raykto.workers.objectives import OBJECTIVES
+
+USAGE = f"""usage: raykto COMMAND [options]
+
+  {" | ".join(OBJECTIVES)}   train; with no options, `raykto kto` runs the demo
+  inspect                 show what would be trained on, without Ray or weights
+  cache                   list or prune the cache
+
+`raykto COMMAND --help` lists a command's options."""
+
+
+def _train(objective: str, arguments: list[str]) -> None:
+    request, _ = parse(objective, arguments)
+    logs.set_up(request.config.verbose)
+    from raykto.orchestrator.pipeline import run_job
+
+    run_job(request)
+
+
+def _inspect(arguments: list[str]) -> None:
+    words = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--objective=") else [word])]
+    objective = words[words.index("--objective") + 1] if "--objective" in words[:-1] else "kto"
+    parser = Parser(prog="raykto inspect")
+    parser.add_argument("--objective", choices=list(OBJECTIVES), default="kto", help="Whose view of the data.")
+    parser.add_argument("--json", action="store_true", help="Print each kept example's token ids as a line.")
+    parser.add_argument("--examples", type=int, default=3, help="How many examples to show.")
+    request, values = parse(objective, arguments, parser=parser)
+    logs.set_up(request.config.verbose, sys.stderr)
+    from raykto.orchestrator.inspection import inspect
+
+    inspect(request, values.json, values.examples)
+
+
+def _cache(arguments: list[str]) -> None:
+    parser = Parser(prog="raykto cache", description="List the cache, or remove what has not been used lately.")
+    parser.add_argument("action", nargs="?", choices=["list", "prune"], default="list")
+    parser.add_argument("--cache", type=str, default=default_cache(), help="Folder or URI.")
+    parser.add_argument("--older_than", type=float, default=30.0, help="For prune: days since the last use.")
+    values = parser.parse_args(arguments)
+    from raykto.orchestrator.cache import Cache
+
+    cache = Cache.at(values.cache)
+    if values.action == "prune":
+        print(f"Removed {cache.prune(values.older_than) / 1e6:,.1f} MB.")
+    print(logs.redact(cache.describe()))
+
+
+def _dispatch(arguments: list[str]) -> None:
+    command, *rest = arguments or ["--help"]
+    if command in OBJECTIVES:
+        _train(command, rest)
+    elif command in ("inspect", "cache"):
+        {"inspect": _inspect, "cache": _cache}[command](rest)
+    elif command in ("--help", "-h", "--version"):
+        print(__version__ if command == "--version" else USAGE)
+    else:
+        raise UsageError(f"There is no command `{command}`. See `raykto --help`.")
+
+
+def outcome(action: Callable[[], object]) -> tuple[int, str]:
+    """The exit status, and what to tell the user."""
+    try:
+        action()
+    except UsageError as error:
+        return 2, logs.redact(f"error: {error}")
+    except RunError as error:
+        return 1, logs.redact(f"failed: {error}")
+    except KeyboardInterrupt:
+        return 1, "stopped: run the same command again to continue."
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        sys.stdout = None
+    except Exception:
+        return 1, logs.redact(traceback.format_exc())
+    return 0, ""
+
+
+def main(arguments: list[str] | None = None) -> NoReturn:
+    status, message = outcome(lambda: _dispatch(sys.argv[1:] if arguments is None else arguments))
+    if message:
+        print(message, file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,86 @@
+"""Joins the cluster that RAY_ADDRESS names, or starts a private one for the length of the job."""
+
+import logging
+import os
+import secrets
+import shutil
+import signal
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
+from raykto.workers.errors import UsageError
+
+# glibc otherwise returns each large tensor to the kernel, and pays for its pages again at the next step.
+CPU_ALLOCATOR = {
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**40),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
+GPU_ALLOCATOR = {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
+
+
+def is_private() -> bool:
+    return os.environ.get("RAY_ADDRESS", "") in ("", "local")
+
+
+def configure() -> None:
+    """Ray reads these when it is imported."""
+    os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
+    if is_private():
+        os.environ.update(
+            RAY_AUTH_MODE="token",
+            RAY_AUTH_TOKEN=secrets.token_hex(32),
+            RAY_USAGE_STATS_ENABLED="0",
+            RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # despite its name, the switch for a node on 127.0.0.1
+            VLLM_HOST_IP="127.0.0.1",
+            VLLM_NO_USAGE_STATS="1",
+        )
+        for library in ("GLOO", "NCCL"):
+            os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
+
+
+def worker_environment(gpu: bool, threads: int) -> dict[str, dict[str, str]]:
+    allocator = {name: os.environ.get(name, value) for name, value in (GPU_ALLOCATOR if gpu else CPU_ALLOCATOR).items()}
+    return {"env_vars": allocator | {"OMP_NUM_THREADS": str(threads)}}
+
+
+def _quieten() -> None:
+    import ray.data
+    import ray.train  # it sets up its logger when imported
+
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = context.print_on_execution_start = False
+    for name in ("ray", "ray.data", "ray.train"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+
+
+@contextmanager
+def connected(verbose: bool) -> Iterator[None]:
+    import ray
+    from ray._private.node import Node
+
+    options = {"log_to_driver": verbose, "logging_level": logging.INFO if verbose else logging.ERROR}
+    on_terminate = signal.getsignal(signal.SIGTERM)
+    with ExitStack() as stack:
+        if is_private():
+            folder = tempfile.mkdtemp(prefix="raykto-", dir="/tmp")  # short, as it holds Unix sockets
+            stack.callback(lambda: verbose or shutil.rmtree(folder, ignore_errors=True))
+            stack.callback(ray.shutdown, wait_for_processes=True)
+            # Even without a dashboard, Ray starts its usage module, which asks cloud metadata addresses.
+            with mock.patch.object(Node, "start_api_server"):
+                ray.init("local", include_dashboard=False, object_store_memory=1 << 29, _temp_dir=folder, **options)
+        else:
+            stack.callback(ray.shutdown)
+            try:
+                ray.init(**options)
+            except ConnectionError as error:
+                raise UsageError(
+                    f"Cannot reach the cluster at RAY_ADDRESS={os.environ['RAY_ADDRESS']}: {error}"
+                ) from None
+        signal.signal(signal.SIGTERM, on_terminate)  # ray.init sets its own
+        if not verbose:
+            _quieten()
+        yield

@@ -1,0 +1,120 @@
+"""`report.html`: one page that says whether the run was healthy and whether the model got better."""
+
+from collections.abc import Iterable
+from html import escape
+from typing import Any
+
+import numpy as np
+
+from raykto.orchestrator.charts import curves, histograms
+from raykto.orchestrator.data import Data
+from raykto.orchestrator.job_config import Request
+from raykto.orchestrator.logs import duration, redact
+from raykto.workers.kinds import Kind
+from raykto.workers.prepare.tokenization import TokenizerSpec
+
+DISAGREEMENTS = 10
+_STYLE = """body{font:15px/1.45 system-ui,sans-serif;color:#222;max-width:1200px;margin:2em auto;padding:0 1em}
+.charts{display:grid;grid-template-columns:repeat(auto-fill,minmax(340px,1fr));gap:1em}figure{margin:0}
+figcaption{font-size:13px}svg text{font-size:11px;fill:#555}table{border-collapse:collapse;margin:.6em 0}
+td,th{border-bottom:1px solid #ddd;padding:.3em .8em;text-align:left;vertical-align:top;white-space:pre-wrap}
+td{overflow-wrap:anywhere;min-width:6em}.warning{background:#fff4e0;padding:.6em 1em;border-left:4px solid #e9a820}"""
+_CURVES = {
+    "Loss": ("loss", "eval/loss"),
+    "Rewards": ("rewards/desirable", "rewards/undesirable"),
+    "Margin": ("rewards/margin", "eval/rewards/margin"),
+    "KL": ("kl_raw", "kl"),
+    "Gradient norm": ("grad_norm",),
+    "Held-out AUC": ("eval/auc",),
+}
+
+
+def _table(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
+    """Every cell is escaped here, and users' text reaches the page only as cells."""
+
+    def line(cells: Iterable[Any], tag: str) -> str:
+        texts = (f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in cells)
+        return f"<tr>{''.join(f'<{tag}>{escape(text)}</{tag}>' for text in texts)}</tr>"
+
+    return f"<table>{line(header, 'th')}{''.join(line(row, 'td') for row in rows)}</table>"
+
+
+def _ending(text: str) -> str:
+    return text if len(text) <= 500 else f"…{text[-500:]}"
+
+
+def _held_out(data: Data, rewards: list[float], tokenizer: TokenizerSpec, with_text: bool) -> tuple[str, str]:
+    """The distribution of rewards, and the rows that most contradict their labels."""
+    if not (data.held_out and rewards):
+        return "", ""
+    values, plan = np.array(rewards), data.held_out
+    rows = plan.slots["answer_row"][:, : len(values) // len(plan)].ravel()
+    desirable = data.index["kind"][rows] == Kind.DESIRABLE
+    chart = histograms("Held-out rewards", {"desirable": values[desirable], "undesirable": values[~desirable]})
+    sides = [values[side].mean() for side in (desirable, ~desirable) if side.any()]
+    against = np.where(desirable, -1, 1) * (values - np.mean(sides))
+    worst = [at for at in np.argsort(-against)[:DISAGREEMENTS] if against[at] > 0]
+    decoder, lines = tokenizer.load() if with_text and worst else None, []
+    for at in worst:
+        line = [redact(data.place(rows[at], with_id=with_text)), Kind(desirable[at]).name.lower(), float(values[at])]
+        if decoder:
+            sequence = data.store.row(rows[at])
+            prompt, answer = (
+                decoder.decode(ids, skip_special_tokens=True) for ids in (sequence.prompt, sequence.completion)
+            )
+            line += [_ending(prompt), answer[:500]]
+        lines.append(line)
+    header = ["row", "label", "reward", *(["prompt", "answer"] if with_text else [])]
+    intro = "<h2>Rows the model disagrees with</h2><p>Their rewards lie furthest on the other label's side: check their labels.</p>"
+    return chart, intro + _table(header, lines) if lines else ""
+
+
+def render_report(
+    request: Request,
+    result: dict[str, Any],
+    steps: list[dict[str, float]],
+    evaluations: list[dict[str, float]],
+    data: Data,
+    rewards: list[float],
+    tokenizer: TokenizerSpec,
+    with_text: bool,
+) -> str:
+    title = escape(redact(f"{request.objective.name.upper()} on {request.config.model}"))
+    page = [f"<h1>{title}</h1><p>{result['steps']:,} steps on {result['rows']['kept']:,} examples.</p><h2>Health</h2>"]
+    page += [f'<p class="warning">{escape(text)}</p>' for text in result["warnings"].values()] or [
+        "<p>No warnings.</p>"
+    ]
+    if evaluations:
+        names = [
+            name for name in ("eval/loss", "eval/auc", "eval/accuracy", "eval/rewards/margin") if name in evaluations[0]
+        ]
+        shown = {"before": evaluations[0], "best": result["best"], "after": evaluations[-1]}
+        lines = ([when, figures["step"], *(figures[name] for name in names)] for when, figures in shown.items())
+        page += [f"<h2>On {result['rows']['held_out']:,} held-out examples</h2>", _table(["", "step", *names], lines)]
+    else:
+        page.append("<p>Nothing was held out. --eval_fraction 0.05 shows whether the model gets better.</p>")
+    distribution, disagreements = _held_out(data, rewards, tokenizer, with_text)
+    history = [*steps, *evaluations]
+    charts = [
+        curves(name, {key: [(row["step"], row[key]) for row in history if key in row] for key in keys})
+        for name, keys in _CURVES.items()
+    ]
+    lengths = {kind.name.lower(): data.index["full_length"][data.index["kind"] == kind] for kind in Kind}
+    charts += [distribution, histograms("Tokens before truncation", lengths)]
+    page.append(f'<h2>Curves and distributions</h2><div class="charts">{"".join(charts)}</div>')
+    fates = ([label, *counts.values()] for label, counts in result["rows"]["by_label"].items())
+    page += [
+        f"<h2>Truncation at {request.config.max_length:,} tokens</h2>",
+        _table(["", "whole", "cut", "dropped", "blank"], fates),
+    ]
+    if with_text and result["samples"]:
+        samples = ([_ending(sample["prompt"]), sample["before"], sample["after"]] for sample in result["samples"])
+        page += ["<h2>Samples</h2>", _table(["prompt", "before", "after"], samples)]
+    times = (
+        [name, duration(stage["seconds"]), "cached" * stage.get("cached", False)]
+        for name, stage in result["stages"].items()
+    )
+    page += [disagreements, "<h2>Time</h2>", _table(["stage", "time", ""], times)]
+    policy = "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+    head = f'<meta charset="utf-8">{policy}<title>{title}</title><style>{_STYLE}</style>'
+    return f'<!doctype html><html lang="en"><head>{head}</head><body>{"".join(page)}</body></html>\n'

@@ -1,0 +1,187 @@
+"""Gives every sequence that the run needs its reference log-prob: from the cache, or else from a scorer pool."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from raykto.orchestrator.cache import key_of
+from raykto.orchestrator.data import Data
+from raykto.orchestrator.inputs import Inputs
+from raykto.orchestrator.logs import Progress, log
+from raykto.orchestrator.resources import Resources, Share
+from raykto.orchestrator.stages.scorer_pool import ScorerPool, scorer_pool
+from raykto.workers.errors import ReferenceMismatch, RunError, UsageError
+from raykto.workers.model.memory import GB, USABLE, Footprint
+from raykto.workers.plan import Plan, score_keys
+from raykto.workers.records import SCORES, Array
+from raykto.workers.reference.scorer import Engine, ScorerSpec, disagreement
+from raykto.workers.training.batches import computed_tokens
+
+SHARD_TOKENS = {False: 8192, True: 262144}  # by whether on a GPU: some seconds of work each
+SAMPLE = 8
+
+
+@dataclass(frozen=True)
+class Scored:
+    data: Data
+    engine: Engine
+    identity: str
+    new_sequences: int
+
+
+def _shards(slots: Array, tokens: int) -> list[Array]:
+    """Cut sequences in key order between prompts, or inside the run of a prompt with very many answers."""
+    first = np.r_[True, slots["prompt_hash"][1:] != slots["prompt_hash"][:-1]]
+    before = np.cumsum(np.r_[0, slots["length"] + first * slots["prompt_length"]], dtype=np.int64)[:-1]
+    of_prompt = np.maximum.accumulate(before * first)
+    number = (of_prompt + (before - of_prompt) // tokens * tokens) // tokens
+    return np.split(slots, np.flatnonzero(np.diff(number)) + 1)
+
+
+class Reference:
+    def __init__(self, inputs: Inputs, data: Data, used: Array, resources: Resources, footprint: Footprint) -> None:
+        self._inputs, self._config, self._data = inputs, inputs.request.config, data
+        self._resources, self._footprint = resources, footprint
+        slots = np.concatenate(
+            [data.train.slots[used].ravel(), *([data.held_out.slots.ravel()] if data.held_out else [])]
+        )
+        self.wanted = slots[np.unique(score_keys(slots), return_index=True)[1]]
+        self.engines = self._engines()
+
+    def _engines(self) -> list[Engine]:
+        """In the order to try them."""
+        asked, quantized = self._config.reference.engine, self._inputs.reference.spec.quantize
+        if asked == "vllm" and quantized:
+            raise UsageError("vLLM would not score with the policy's 4-bit weights. Give --reference.engine torch.")
+        if asked == "vllm" and not self._resources.device.vllm:
+            raise UsageError(
+                "vLLM is not installed on the cluster. Install raykto[vllm], or give --reference.engine torch."
+            )
+        engines: list[Engine] = [asked] if asked != "auto" else ["torch"]
+        if asked == "auto" and self._resources.gpu and self._resources.device.vllm and not quantized:
+            engines = ["vllm", "torch"] if self._torch_fits() else ["vllm"]
+        if engines == ["torch"] and not self._torch_fits():
+            raise UsageError(
+                f"The torch scorer needs about {self.memory() / GB:.0f} GB on one device, and has "
+                f"{self.share('torch').memory / GB:.0f} GB. Use --reference.engine vllm, which spreads a model over "
+                "GPUs, or --lora.quantize."
+            )
+        return engines
+
+    def memory(self) -> float:
+        return self._footprint.scoring(self._config.max_length)
+
+    def _torch_fits(self) -> bool:
+        return self.memory() <= USABLE * self.share("torch").memory
+
+    def share(self, engine: Engine) -> Share:
+        gpus = self._config.reference.tensor_parallel if engine == "vllm" else 1
+        if gpus is None:  # weights take at most 70% of a GPU; the rest is for logits and keys
+            needed = self._footprint.frozen_weights() / (0.7 * self._resources.device.memory)
+            gpus = 1 << max(0, int(np.ceil(np.log2(needed)))) if self._resources.gpu else 1
+        return self._resources.scorers(self._config, gpus)
+
+    def identity(self, engine: Engine) -> str:
+        return key_of(self._inputs.reference.digest, self._footprint.precision, engine)
+
+    def _cached(self, engine: Engine) -> Array:
+        """The log-prob of each wanted sequence, or NaN."""
+        keys, logps = score_keys(self.wanted), np.full(len(self.wanted), np.nan)
+        for entry in self._inputs.cache.everything(f"scores/{self.identity(engine)}"):
+            table = entry.table()
+            theirs = np.frombuffer(table["key"].chunk(0).buffers()[1], "S16", len(table))
+            at = np.minimum(keys.searchsorted(theirs), len(keys) - 1)
+            logps[at[keys[at] == theirs]] = table["logp"].to_numpy()[keys[at] == theirs]
+        return logps
+
+    def missing(self, engine: Engine) -> Array:
+        return self.wanted[np.isnan(self._cached(engine))]  # type: ignore[no-any-return]
+
+    def reject(self, engine: Engine, error: Exception) -> None:
+        """Pass on to the next engine, or raise where there is none. Disagreement is remembered for later runs."""
+        if self.engines[-1] == engine:
+            if isinstance(error, ReferenceMismatch):
+                folder = self._inputs.cache.root / "scores" / self.identity(engine)
+                other = "" if engine == "torch" else ", or give --reference.engine torch"
+                raise ReferenceMismatch(f"{error} Delete {folder} to score again{other}.") from None
+            raise error
+        log.warning(
+            "%s cannot be used, so the torch scorer takes over: %s", engine, str(error).strip().splitlines()[-1]
+        )
+        if isinstance(error, ReferenceMismatch):
+            self._inputs.cache.put("rejected", self.identity(engine), pa.table({}), {"reason": str(error)})
+        self.engines.remove(engine)
+
+    def score(self, pinned: Engine | None = None) -> Scored:
+        """A run that has trained on one engine's scores is `pinned` to it."""
+        if pinned in self.engines:
+            self.engines = [pinned]
+        if len(self.engines) > 1 and self._inputs.cache.get("rejected", self.identity(self.engines[0])):
+            del self.engines[0]
+        while True:
+            engine = self.engines[0]
+            try:
+                return self._score_with(engine)
+            except Exception as error:  # vLLM has many ways not to support a model
+                self.reject(engine, error)
+
+    def _score_with(self, engine: Engine) -> Scored:
+        keys, logps = score_keys(self.wanted), self._cached(engine)
+        # Shards are cut before the cached sequences are taken out, so a rerun batches, and rounds, as an unbroken run.
+        shards = [
+            shard[np.isnan(logps[keys.searchsorted(score_keys(shard))])]
+            for shard in _shards(self.wanted, SHARD_TOKENS[self._resources.gpu])
+        ]
+        if shards := [shard for shard in shards if len(shard)]:
+            self._score_shards(engine, shards, logps)
+        elif self._config.reference.model and self._torch_fits():  # training cannot check these
+            self._compare(self.wanted[:SAMPLE], logps[:SAMPLE], self._torch_scores(self.wanted[:SAMPLE]), "cached")
+
+        def scored(plan: Plan) -> Plan:
+            at = np.minimum(keys.searchsorted(score_keys(plan.slots)), len(keys) - 1)
+            return plan.with_reference(np.where(keys[at] == score_keys(plan.slots), logps[at], np.nan))
+
+        data = self._data
+        data = replace(data, train=scored(data.train), held_out=scored(data.held_out) if data.held_out else None)
+        return Scored(data, engine, self.identity(engine), sum(map(len, shards)))
+
+    def _pool(self, engine: Engine, most: int) -> AbstractContextManager[ScorerPool]:
+        share, config = self.share(engine), self._config
+        model, vocabulary = self._inputs.reference.spec, self._footprint.shape.vocabulary
+        hardware = max(1, share.cpus), share.gpus, share.memory
+        spec = ScorerSpec(
+            engine, model, self._footprint.precision, config.max_length, vocabulary, *hardware, config.unshared
+        )
+        return scorer_pool(spec, self._data.store, replace(share, count=min(share.count, most)), config)
+
+    def _torch_scores(self, slots: Array) -> Array:
+        with self._pool("torch", 1) as pool:
+            return next(pool.score([slots]))[1]  # type: ignore[no-any-return]
+
+    def _compare(self, slots: Array, logps: Array, expected: Array, whose: str) -> None:
+        if gap := disagreement(logps, expected, slots["scored"], self._footprint.precision):
+            raise ReferenceMismatch(f"The {whose} reference scores differ from the torch scorer's {gap}.")
+
+    def _score_shards(self, engine: Engine, shards: list[Array], logps: Array) -> None:
+        sample = shards[0][:SAMPLE]
+        expected = self._torch_scores(sample) if engine != "torch" and self._torch_fits() else None
+        progress, done = Progress("reference", sum(map(computed_tokens, shards)), "tokens"), 0
+        progress.show(0, f"{sum(map(len, shards)):,} sequences with {engine}")
+        keys = score_keys(self.wanted)
+        with self._pool(engine, len(shards)) as pool:
+            if expected is not None:
+                self._compare(sample, next(pool.score(shards[:1]))[1][:SAMPLE], expected, engine)
+            for shard, scores in pool.score(shards):
+                if not np.isfinite(scores).all():
+                    place = self._data.place(shard["prompt_row"][~np.isfinite(scores)][0])
+                    raise RunError(f"The reference model gives a score that is not finite for {place}.")
+                column = pa.Array.from_buffers(
+                    pa.binary(16), len(shard), [None, pa.py_buffer(score_keys(shard).tobytes())]
+                )
+                self._inputs.cache.put_by_content(
+                    f"scores/{self.identity(engine)}", pa.table([column, scores], schema=SCORES)
+                )
+                logps[keys.searchsorted(score_keys(shard))] = scores
+                progress.show(done := done + computed_tokens(shard))

@@ -1,0 +1,216 @@
+"""MLflow, from a thread that retries, so that training never waits for it. The only module that imports mlflow."""
+
+import json
+import os
+import shlex
+import sys
+import tempfile
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from raykto.orchestrator.job_config import data_home
+from raykto.orchestrator.logs import log, redact
+from raykto.workers.config import Mlflow
+from raykto.workers.errors import UsageError
+from raykto.workers.storage import Location
+
+STATUSES = {"succeeded": "FINISHED", "failed": "FAILED", "stopped": "KILLED", "running": "RUNNING"}
+PATIENCE = 20.0  # seconds without progress before a finished job gives up on the server
+_SETTINGS = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+}
+_first_contact = threading.Lock()
+
+
+def tracking_uri(config: Mlflow) -> str:
+    uri = config.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{data_home() / 'mlflow.db'}"
+    if uri.startswith("file:") or not ("://" in uri or uri == "databricks"):
+        raise UsageError(
+            f"MLflow has no file store any more, so {uri} cannot be used. Give sqlite:///PATH or a server."
+        )
+    return f"sqlite:///{Location.parse(uri[10:])}" if uri.startswith("sqlite:///") else uri
+
+
+def dashboard(config: Mlflow) -> str:
+    if (uri := tracking_uri(config)).startswith(("http", "databricks")):
+        return uri
+    program = Path(sys.executable).with_name("mlflow")
+    return shlex.join([str(program) if program.exists() else "mlflow", "ui", "--backend-store-uri", uri])
+
+
+def _create_store(database: Path) -> None:
+    """Aside and then linked into place: a kill, or a second job, would leave a store half migrated."""
+    from mlflow import MlflowClient
+
+    database.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=database.parent, prefix=".mlflow-") as scratch:
+        MlflowClient(f"sqlite:///{scratch}/new.db").search_experiments(max_results=1)
+        with suppress(FileExistsError):
+            os.link(f"{scratch}/new.db", database)
+
+
+def _is_permanent(error: Exception) -> bool:
+    refusals = ("INVALID_PARAMETER_VALUE", "RESOURCE_DOES_NOT_EXIST", "INVALID_STATE")
+    return getattr(error, "error_code", None) in refusals or isinstance(error, TypeError | ImportError)
+
+
+class Tracker:
+    """One MLflow run, found again by `uid` after a restart. Calls return at once and are delivered in order."""
+
+    def __init__(self, config: Mlflow, uid: str, name: str, parent: "Tracker | None" = None) -> None:
+        os.environ.update(_SETTINGS | os.environ)
+        import mlflow  # here, since importing from two threads at once is not safe
+
+        self._mlflow, self._config, self._uri = mlflow, config, tracking_uri(config)
+        self._uid, self._name, self._parent = uid, name, parent
+        self._client: Any = None
+        self.run_id: str | None = None
+        self._delivered: dict[str, set[int]] = {}
+        self._metrics: deque[tuple[str, float, int, int]] = deque()
+        self._calls: deque[Callable[[], None]] = deque([self._attach])
+        self._failing_since: float | None = None
+        self._wake = threading.Event()
+        threading.Thread(target=self._deliver, daemon=True).start()
+
+    def _experiment(self) -> str:
+        database = Path(self._uri[10:]) if self._uri.startswith("sqlite:///") else None
+        with _first_contact:
+            if database and not database.exists():
+                _create_store(database)
+            self._client = self._mlflow.MlflowClient(self._uri, self._uri)
+            if found := self._client.get_experiment_by_name(self._config.experiment):
+                if found.lifecycle_stage != "active":
+                    self._client.restore_experiment(found.experiment_id)
+                return str(found.experiment_id)
+            # MLflow's default is the working directory, which under Ray may be a temporary one.
+            artifacts = database and (database.parent / "mlflow-artifacts").as_uri()
+            return str(self._client.create_experiment(self._config.experiment, artifacts))
+
+    def _attach(self) -> None:
+        experiment, tags = self._experiment(), {"raykto.run": self._uid}
+        if self._parent:
+            if not self._parent.run_id:
+                raise ConnectionError
+            tags["mlflow.parentRunId"] = self._parent.run_id
+        found = self._client.search_runs([experiment], f"tags.`raykto.run` = '{self._uid}'", max_results=1)
+        run = found[0] if found else self._client.create_run(experiment, tags=tags, run_name=self._name)
+        for name in run.data.metrics:
+            if not name.startswith(("system/", "seconds/")):
+                self._delivered[name] = {each.step for each in self._client.get_metric_history(run.info.run_id, name)}
+        self.run_id = run.info.run_id
+
+    def _send_metrics(self) -> None:
+        while batch := [self._metrics[at] for at in range(min(1000, len(self._metrics)))]:
+            # Steps that are trained again after a restart are not logged again.
+            new = {
+                (name, step): (name, value, when, step)
+                for name, value, when, step in batch
+                if step not in self._delivered.get(name, ())
+            }
+            self._client.log_batch(self.run_id, metrics=[self._mlflow.entities.Metric(*each) for each in new.values()])
+            for name, step in new:
+                self._delivered.setdefault(name, set()).add(step)
+            for _ in batch:
+                self._metrics.popleft()
+
+    def _deliver(self) -> None:
+        while True:
+            try:
+                while self._calls:
+                    self._calls[0]()
+                    self._calls.popleft()
+                    self._failing_since = None
+                self._send_metrics()
+                self._failing_since = None
+            except Exception as error:
+                if _is_permanent(error) and self.run_id:
+                    log.warning("MLflow refused a record: %s", str(error).splitlines()[0])
+                    self._calls.popleft() if self._calls else self._metrics.clear()
+                    continue
+                if self._failing_since is None and (str(error) or self.run_id):
+                    log.warning("MLflow cannot be reached; its records will follow later. %s", str(error)[:200])
+                self._failing_since = self._failing_since or time.monotonic()
+            self._wake.wait(2)
+            self._wake.clear()
+
+    def metrics(self, values: dict[str, float], step: int) -> None:
+        now = int(time.time() * 1000)
+        self._metrics.extend((name, value, now, step) for name, value in values.items() if name != "step")
+
+    def parameters(self, values: dict[str, Any]) -> None:
+        """MLflow refuses to change a parameter, so the first attempt's value stands; config.yaml has the last."""
+
+        def send() -> None:
+            known = self._client.get_run(self.run_id).data.params
+            new = [
+                self._mlflow.entities.Param(name, redact(str(value))[:6000])
+                for name, value in values.items()
+                if name not in known
+            ]
+            self._client.log_batch(self.run_id, params=new)
+
+        self._calls.append(send)
+
+    def tags(self, values: dict[str, Any]) -> None:
+        tags = [self._mlflow.entities.RunTag(name, redact(str(value))[:5000]) for name, value in values.items()]
+        self._calls.append(lambda: self._client.log_batch(self.run_id, tags=tags))
+
+    def dataset(self, name: str, digest: str, context: str) -> None:
+        entities, name = self._mlflow.entities, redact(name)
+        dataset = entities.Dataset(name[-500:], digest, "local", json.dumps({"uri": name}))
+        given = entities.DatasetInput(dataset, [entities.InputTag("mlflow.data.context", context)])
+        self._calls.append(lambda: self._client.log_inputs(self.run_id, [given]))
+
+    def text(self, name: str, content: str) -> None:
+        self._calls.append(lambda: self._client.log_text(self.run_id, content, name))
+
+    def table(self, name: str, rows: list[dict[str, str]]) -> None:
+        def send() -> None:
+            if name not in {each.path for each in self._client.list_artifacts(self.run_id)}:  # it would append
+                self._client.log_table(self.run_id, {key: [row[key] for row in rows] for key in rows[0]}, name)
+
+        self._calls.append(send)
+
+    def register(self, model: Location, name: str, requirements: list[str]) -> None:
+        def send() -> None:
+            if self._client.search_model_versions(f"run_id = '{self.run_id}'"):
+                return
+            with tempfile.TemporaryDirectory() as scratch:
+                packed = f"{scratch}/packed"
+                self._mlflow.transformers.save_model(
+                    str(model.fetch(scratch)), packed, task="text-generation", pip_requirements=requirements
+                )
+                self._client.log_artifacts(self.run_id, packed, "model")
+            with suppress(self._mlflow.MlflowException):  # it exists; any other cause fails the next call too
+                self._client.create_registered_model(name)
+            source = f"{self._client.get_run(self.run_id).info.artifact_uri}/model"
+            self._client.create_model_version(name, source, self.run_id)
+
+        self._calls.append(send)
+
+    def status(self, status: str) -> None:
+        def send() -> None:
+            self._send_metrics()
+            if status == "running":
+                self._client.update_run(self.run_id, STATUSES[status])
+            else:
+                self._client.set_terminated(self.run_id, STATUSES[status])
+
+        self._calls.append(send)
+        self._wake.set()
+
+    def flush(self) -> bool:
+        """Wait while the server takes records, and say whether it has them all."""
+        self._wake.set()
+        deadline = time.monotonic() + PATIENCE
+        while (self._calls or self._metrics) and (self._failing_since is None or time.monotonic() < deadline):
+            time.sleep(0.05)
+        return not (self._calls or self._metrics)

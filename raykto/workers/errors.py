@@ -1,0 +1,29 @@
+"""Failures that are reported as one message, without a traceback."""
+
+
+class UsageError(Exception):
+    """The user's mistake: exit status 2."""
+
+
+class RunError(Exception):
+    """A run that cannot go on, and that a restart would not mend: exit status 1."""
+
+
+class BrokenRow(Exception):
+    """One row cannot be used. Whoever catches this knows its file and line."""
+
+    def __init__(self, reason: str, row: object = None) -> None:
+        super().__init__(reason)
+        self.reason, self.row = reason, row
+
+
+class ReferenceMismatch(RunError):
+    """Reference scores do not come from the weights that they should."""
+
+
+class NonFinite(RunError):
+    """A step's loss or gradient is NaN or infinite. `rows` are positions in the prepared data."""
+
+    def __init__(self, step: int, rows: list[int]) -> None:
+        super().__init__(step, rows)
+        self.step, self.rows = step, rows

@@ -1,0 +1,37 @@
+"""The load-balancing loss of a mixture of experts, per sequence, so that batching cannot change it."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from raykto.workers.model.packing import Pass, to_device
+
+
+def router_weight(config: Any, wanted: float | None) -> float:
+    text = config.get_text_config()
+    if not hasattr(text, "output_router_logits"):
+        return 0.0
+    return float(getattr(text, "router_aux_loss_coef", 0.0) if wanted is None else wanted)
+
+
+def balance_losses(router_logits: tuple[Tensor, ...], work: Pass, config: Any) -> tuple[Tensor, Tensor]:
+    """The slot of each sequence, and transformers' loss for its input tokens alone."""
+    experts = router_logits[0].shape[-1]
+    probabilities = torch.stack([logits.reshape(-1, experts).float().softmax(-1) for logits in router_logits])
+    chosen = probabilities.topk(config.get_text_config().num_experts_per_tok).indices
+    visits = torch.zeros_like(probabilities).scatter_(-1, chosen, 1.0)
+    spans = [
+        np.r_[prefix : prefix + len(sequence.prompt) - 1, start : start + len(sequence.completion)]
+        for _, sequence, prefix, start in work.placed
+    ]
+    lengths = np.array([len(span) for span in spans])
+    tokens, owners = (to_device(a, work.device) for a in (np.concatenate(spans), np.arange(len(spans)).repeat(lengths)))
+    mean_probability, mean_visits = (
+        each.new_zeros(len(spans), experts).index_add(0, owners, each.mean(0)[tokens])
+        / to_device(lengths, work.device)[:, None]
+        for each in (probabilities, visits)
+    )
+    slots = to_device(np.array([each.slot for each in work.placed]), work.device)
+    return slots, experts * (mean_probability * mean_visits).sum(-1)

@@ -1,0 +1,52 @@
+"""The interface of a scoring engine, and how closely two sets of scores must agree."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import numpy as np
+
+from raykto.workers.model.spec import ModelSpec, Precision
+from raykto.workers.records import Array, Sequence
+
+Engine = Literal["vllm", "torch"]
+
+
+@dataclass(frozen=True)
+class ScorerSpec:
+    engine: Engine
+    model: ModelSpec
+    precision: Precision
+    max_length: int
+    vocabulary: int
+    threads: int = 1
+    gpus: int = 0
+    gpu_memory: float = 0.0
+    unshared: bool = False
+
+
+class Scorer(Protocol):
+    def score(self, sequences: list[Sequence]) -> Array:
+        """The summed log-prob of each completion."""
+
+
+def load_scorer(spec: ScorerSpec) -> Scorer:
+    if spec.engine == "vllm":
+        from raykto.workers.reference.vllm_scorer import VllmScorer
+
+        return VllmScorer(spec)
+    from raykto.workers.reference.torch_scorer import TorchScorer
+
+    return TorchScorer(spec)
+
+
+def disagreement(scores: Array, expected: Array, tokens: Array, precision: Precision) -> str | None:
+    """Say how scores differ, where that is more than rounding explains."""
+    gaps = np.nan_to_num(np.abs(scores - expected), nan=np.inf)
+    if precision == "fp32":
+        wrong = (gaps > 2e-3 + 2e-4 * tokens).any()
+    else:
+        # bf16 errors of about 0.05 nats a token mostly cancel, and one flipped expert can cost a nat or two.
+        excess = gaps / (0.5 + 0.25 * np.sqrt(tokens) + 0.02 * tokens)
+        wrong = (excess > 5).any() or (excess > 1).sum() > max(1, len(excess) // 4)
+    worst = int(np.argmax(gaps))
+    return f"by up to {gaps[worst]:.3g} nats on a sequence of {tokens[worst]} tokens" if wrong else None

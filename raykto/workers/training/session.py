@@ -1,0 +1,135 @@
+"""One attempt at a run: resume, train, evaluate, checkpoint, and save the model."""
+
+import resource
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from raykto.workers.errors import UsageError
+from raykto.workers.model.memory import GB
+from raykto.workers.training.batches import Batches
+from raykto.workers.training.checkpoint import Checkpoints
+from raykto.workers.training.evaluation import evaluate
+from raykto.workers.training.export import export
+from raykto.workers.training.job import Job
+from raykto.workers.training.loop import make_optimizer, train
+from raykto.workers.training.merit import best_evaluation
+from raykto.workers.training.metrics import Metrics
+from raykto.workers.training.policy import Policy
+
+Report = Callable[[str, dict[str, Any]], bool]
+"""Takes an event from the first worker, and answers whether the run has been asked to stop."""
+
+
+@dataclass
+class Progress:
+    """What a checkpoint holds besides tensors."""
+
+    identity: dict[str, str]
+    workers: int = 0
+    budget: int = 0  # with the same of both, a resumed run rounds as an unbroken one
+    steps: list[Metrics] = field(default_factory=list)
+    evaluations: list[Metrics] = field(default_factory=list)
+    rewards: list[float] = field(default_factory=list)  # of the latest evaluation
+    answers_before: list[str] = field(default_factory=list)
+
+
+class Session:
+    def __init__(self, job: Job, report: Report) -> None:
+        self.job, self.policy = job, Policy(job)
+        self._report = report if self.policy.rank == 0 else lambda kind, content: False
+        self._optimizer, self._tokenizer = make_optimizer(self.policy, job), job.tokenizer.load()
+        self._checkpoints = Checkpoints(job.output / "checkpoints", self.policy, self._optimizer)
+        self._total = Batches(len(job.train), job.config).steps
+        self._progress = self._resume()
+        self._saved_at = time.monotonic()
+
+    def _resume(self) -> Progress:
+        job, started = self.job, time.perf_counter()
+        identity = {"prepared data": job.train.digest(), "reference scores": job.scores_identity}
+        stored = self._checkpoints.restore_latest()
+        progress = Progress(**stored) if stored else Progress(identity)
+        if changed := [name for name, value in identity.items() if progress.identity[name] != value]:
+            raise UsageError(f"The checkpoint in {job.output} was trained with other {changed[0]}. Use a new --output.")
+        if progress.workers == self.policy.workers and not (job.config.micro_batch_tokens or job.ran_out_of_memory):
+            self.job = replace(job, fit=replace(job.fit, budget=progress.budget))
+        progress.workers, progress.budget = self.policy.workers, self.job.fit.budget
+        seconds = time.perf_counter() - started
+        history = {"steps": progress.steps, "evaluations": progress.evaluations}
+        self._report(
+            "started", history | {"path": str(self.policy.logprobs.path), "budget": progress.budget, "seconds": seconds}
+        )
+        return progress
+
+    def run(self) -> None:
+        job, progress, config = self.job, self._progress, self.job.config
+        if not progress.steps:
+            self._evaluate(0)
+            progress.answers_before = self._answer_samples()
+        eval_every = config.eval_every or max(10, -(-self._total // 4))
+        for metrics in () if self._stalled() else train(self.policy, self._optimizer, job, len(progress.steps)):
+            step = int(metrics["step"])
+            progress.steps.append(metrics | {"memory_gb": self._peak_memory() / GB})
+            asked = self._report("step", progress.steps[-1])
+            overdue = time.monotonic() - self._saved_at > 60 * config.checkpoint_minutes
+            stopping, overdue = map(bool, self.policy.largest(asked, overdue))
+            if step % eval_every == 0 or step == self._total:
+                self._evaluate(step)
+            if step == self._total or self._stalled():
+                break
+            if stopping or overdue or step == self._best() or step % (config.checkpoint_every or self._total) == 0:
+                self._checkpoint(step)
+            if stopping:
+                return
+        self._finish()
+
+    def _best(self) -> int | None:
+        best = best_evaluation(self.job.objective, self._progress.evaluations)
+        return int(best["step"]) if best else None
+
+    def _stalled(self) -> bool:
+        patience, best = self.job.config.early_stopping, self._best()
+        return bool(patience and best and sum(each["step"] > best for each in self._progress.evaluations) >= patience)
+
+    def _evaluate(self, step: int) -> None:
+        if self.job.held_out:
+            metrics, self._progress.rewards = evaluate(self.policy, self.job, self.job.held_out, step)
+            self._progress.evaluations.append(metrics)
+            self._report("evaluation", metrics)
+
+    def _checkpoint(self, step: int) -> None:
+        started = time.monotonic()
+        self._checkpoints.save(step, vars(self._progress))
+        self._checkpoints.prune(step, self.job.config.keep_checkpoints, self._best())
+        self._saved_at = time.monotonic()
+        self._report("checkpoint", {"step": step, "seconds": self._saved_at - started})
+
+    def _answer_samples(self) -> list[str]:
+        ends = self.policy.logprobs.model.generation_config.eos_token_id
+        stop = sorted({*(ends if isinstance(ends, list) else [ends]), self._tokenizer.eos_token_id} - {None})
+        config, answers = self.job.config, []
+        for prompt in self.job.sample_prompts:
+            room = max(1, min(config.sample_tokens, config.max_length - len(prompt)))
+            answers.append(
+                self._tokenizer.decode(self.policy.logprobs.generate(prompt, room, stop), skip_special_tokens=True)
+            )
+        return answers
+
+    def _finish(self) -> None:
+        job, progress, best = self.job, self._progress, self._best()
+        prompts = [self._tokenizer.decode(prompt, skip_special_tokens=True) for prompt in job.sample_prompts]
+        rows = zip(prompts, progress.answers_before, self._answer_samples(), strict=True)
+        samples = [dict(zip(("prompt", "before", "after"), row, strict=True)) for row in rows]
+        export(self.policy, job, job.output / "model", self._tokenizer)
+        if best and best != len(progress.steps) and (manifest := self._checkpoints.whole(best)):
+            self._checkpoints.restore(best, manifest)
+            export(self.policy, job, job.output / "best_model", self._tokenizer)
+        self._report("finished", {"samples": samples, "rewards": progress.rewards})
+
+    def _peak_memory(self) -> int:
+        if self.job.gpu:
+            return torch.cuda.max_memory_allocated()
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

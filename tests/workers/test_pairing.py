@@ -1,0 +1,94 @@
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from raykto.workers.config import Config
+from raykto.workers.errors import UsageError
+from raykto.workers.objectives.kto import KTO
+from raykto.workers.plan import load_sequences, require_partners, score_keys
+from raykto.workers.prepare.pairing import deal, partners
+from raykto.workers.records import hash64
+from raykto.workers.training.batches import Batches, computed_tokens, divide
+from tests.support import local, tiny
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_groups_and_partners(seed):
+    rng = np.random.RandomState(seed)
+    counts = rng.choice([[1], [2], [4], [1, 2, 3, 5], [1, 1, 1, 30], [7, 9]][seed % 6], rng.randint(2, 14))
+    prompts = rng.permutation(np.repeat(rng.randint(0, 2**63, len(counts)).astype(np.uint64) * 2, counts))
+    order = deal(prompts, rng.randint(0, 2**62, len(prompts)))
+    assert sorted(order) == list(range(len(prompts)))
+    dealt, total = prompts[order], len(prompts)
+    partner = partners(dealt)
+    assert (dealt[partner] != dealt).all()
+    feasible = counts.max() <= total // 8 * 4 + total % 8 // 2 and total % 8 != 1 and len(counts) > 2
+    for start in range(0, total, 8):
+        group = dealt[start : start + 8].tolist()
+        assert len(set(group)) == 1 + sum(a != b for a, b in zip(group, group[1:], strict=False))
+        if feasible:
+            assert max(Counter(group).values()) <= len(group) // 2
+            assert sorted(partner[start : start + 8]) == list(range(start, start + len(group)))
+
+
+def test_the_plan_follows_from_content_alone(model, tmp_path):
+    rows = tiny.feedback(50)
+    orders = sorted(rows, key=lambda row: row["label"]), random.Random(0).sample(rows, len(rows))
+    plans = [
+        local.prepare(
+            tmp_path, model=model, data=tiny.write_rows(tmp_path / f"{at}.jsonl", order), seed=at, batch_size=at + 3
+        )[1].train
+        for at, order in enumerate(orders)
+    ]
+    assert plans[0].digest() == plans[1].digest()
+    assert 0 < plans[0].desirable[:16].sum() < 16  # a file sorted by label is mixed
+
+
+@pytest.mark.parametrize("mode", ["keep_start", "keep_end", "keep_completion", "drop"])
+def test_mismatched_sequences_fit_and_keys_stand_for_their_tokens(model, feedback, tmp_path, mode):
+    _, data = local.prepare(tmp_path, model=model, data=feedback, max_length=30, truncation_mode=mode)
+    for slots in data.train.slots:
+        own, mismatched = load_sequences(data.store, slots)
+        assert np.array_equal(own.prompt, mismatched.prompt) and len(mismatched.completion)
+        assert len(mismatched) == min(30, len(own.prompt) + len(data.store.row(slots[1]["answer_row"]).completion))
+        for slot, sequence in zip(slots, (own, mismatched), strict=True):
+            assert len(sequence) <= 30
+            assert (slot["prompt_hash"], slot["answer_hash"]) == (hash64(sequence.prompt), hash64(sequence.completion))
+    assert score_keys(data.train.slots).shape == data.train.slots.shape
+
+
+def test_one_distinct_prompt_is_refused(model, tmp_path):
+    rows = [row | {"prompt": tiny.user("why")} for row in tiny.feedback(5)]
+    inputs, data = local.prepare(tmp_path, model=model, data=tiny.write_rows(tmp_path / "rows.jsonl", rows))
+    with pytest.raises(UsageError, match="apo_zero_unpaired"):
+        require_partners(data.train, inputs.request.objective)
+
+
+@pytest.mark.parametrize("size", [1, 5, 8, 16, 100])
+def test_each_epoch_has_every_example_once_in_whole_groups(size):
+    batches = Batches(43, Config(batch_size=size, epochs=2))
+    epochs = np.concatenate([batches[step] for step in range(1, batches.steps + 1)]).reshape(2, 43)
+    for epoch in epochs:
+        assert sorted(epoch) == list(range(43)) and epoch[-3:].tolist() == [40, 41, 42]
+        assert (np.diff(epoch[:40].reshape(5, 8)) == 1).all()
+    assert epochs[0].tolist() != epochs[1].tolist()
+    short = Batches(43, Config(batch_size=size, max_steps=2))
+    assert set(short.used()) == {*short[1], *short[2]}
+
+
+def test_workers_get_about_the_same_tokens(model, tmp_path):
+    _, data = local.prepare(tmp_path, model=model, data=tiny.write_rows(tmp_path / "rows.jsonl", tiny.feedback(64)))
+    shares = divide(data.train.slots, 1, 4, 150, shared=True)
+    assert sorted(example for share in shares for batch in share for example in batch) == list(range(64))
+    sizes = [[computed_tokens(data.train.slots[batch, :1]) for batch in share] for share in shares]
+    assert max(map(max, sizes)) <= 150 and max(map(sum, sizes)) < 1.25 * min(map(sum, sizes))
+
+
+def test_auto_weights_balance_the_labels():
+    desirable = np.arange(100) < 10
+    both = KTO().fitted(desirable)
+    assert (both.desirable_weight, both.undesirable_weight) == pytest.approx((5, 5 / 9))
+    assert KTO(undesirable_weight=1).fitted(desirable).desirable_weight == pytest.approx(9)
+    assert KTO().fitted(np.ones(5, bool)).desirable_weight == 1
