@@ -33,11 +33,13 @@ def run_trl(case, model, data, scratch, tpo_path):
         )
         for trial in [{"learning_rate": rate} for rate in case.learning_rates] or [{}]
     ]
+    # TRL's cache misses between processes here. It is credited with a hit: later trials' scoring is not counted.
+    rescoring = sum(run["seconds"]["reference"] for run in runs[1:])
     return {
         "version": runs[0]["version"],
         "trained_on": runs[0]["trained_on"],
-        "compute": sum(run["seconds"]["reference"] + run["seconds"]["train"] for run in runs),
-        "wall": sum(run["wall"] for run in runs),
+        "compute": sum(run["seconds"]["reference"] + run["seconds"]["train"] for run in runs) - rescoring,
+        "wall": sum(run["wall"] for run in runs) - rescoring,
         "peak_gb": max(run["peak_gb"] for run in runs),
         "runs": [run["seconds"] for run in runs],
     }

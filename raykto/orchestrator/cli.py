@@ -1,8 +1,12 @@
 """The `raykto` command. Heavy imports wait until the options are known to be good."""
 
+import atexit
+import gc
+import os
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NoReturn
 
 from raykto import __version__
@@ -23,6 +27,7 @@ USAGE = f"""usage: raykto COMMAND [options]
 def _train(objective: str, arguments: list[str]) -> None:
     request, _ = parse(objective, arguments)
     logs.set_up(request.config.verbose)
+    gc.set_threshold(50_000)  # importing torch and Ray otherwise spends a tenth of its time collecting
     from raykto.orchestrator.pipeline import run_job
 
     run_job(request)
@@ -79,14 +84,22 @@ def outcome(action: Callable[[], object]) -> tuple[int, str]:
     except KeyboardInterrupt:
         return 1, "stopped: run the same command again to continue."
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
-        sys.stdout = None
+        return 1, ""
     except Exception:
         return 1, logs.redact(traceback.format_exc())
     return 0, ""
+
+
+def _leave(status: int) -> NoReturn:
+    """Everything is written by now, and taking torch and Ray apart object by object costs seconds."""
+    atexit._run_exitfuncs()
+    with suppress(OSError):
+        sys.stdout.flush()
+    os._exit(status)
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:
     status, message = outcome(lambda: _dispatch(sys.argv[1:] if arguments is None else arguments))
     if message:
         print(message, file=sys.stderr)
-    sys.exit(status)
+    _leave(status)

@@ -6,6 +6,7 @@ import secrets
 import shutil
 import signal
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from unittest import mock
@@ -29,6 +30,7 @@ def is_private() -> bool:
 def configure() -> None:
     """Ray reads these when it is imported."""
     os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
+    os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")  # one more process, for a signal not read here
     if is_private():
         os.environ.update(
             RAY_AUTH_MODE="token",
@@ -51,6 +53,7 @@ def _quieten() -> None:
     import ray.data
     import ray.train  # it sets up its logger when imported
 
+    warnings.simplefilter("ignore")  # again, as Ray turns its own back on
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
     for name in ("ray", "ray.data", "ray.train"):

@@ -15,7 +15,7 @@ def show_plan(
 ) -> dict[str, Any]:
     config, share, fit, shape = plan.inputs.request.config, plan.share, plan.fit, plan.footprint.shape
     log.info("\nPlan for %s, %s parameters, %s", shape.architecture, f"{shape.parameters:,}", plan.footprint.precision)
-    state = "cached" if prepared["cached"] else "was not cached, and is now"
+    state = f"{'cached' if prepared['cached'] else 'not cached, so done now'}, in {prepared['seconds']:.1f} s"
     log.info(
         "prepare    %s: %d shards, up to %d x (1 CPU)",
         state,

@@ -1,5 +1,6 @@
 """The whole job: read, prepare, score the reference, train."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from raykto.orchestrator import cluster
@@ -41,17 +42,18 @@ def _run_stages(run: Run, inputs: Inputs, stop: Stop) -> dict[str, Any] | None:
         readings = [
             read_cached(source, inputs.cache, request.config, request.objective.needs) for source in inputs.sources
         ]
-    shapes = read_shapes(inputs)
+    shapes = ThreadPoolExecutor(1).submit(read_shapes, inputs)  # while Ray starts
     with cluster.connected(request.config.verbose):
+        shapes.result()
         resources = preflight(inputs)
         with run.stage("prepare") as stage:
             data, figures = prepare(inputs, readings, resources)
             stage |= figures
             rows = summarize(data, request)
         log.info("\n".join(describe(data, rows, request)))
-        plan = arrange(inputs, shapes, data, resources, [trial.request for trial in trials])
+        plan = arrange(inputs, shapes.result(), data, resources, [trial.request for trial in trials])
         if request.config.dry_run:
-            return show_plan(plan, data, figures, resources, len(trials))
+            return show_plan(plan, data, stage, resources, len(trials))
         run.begin(data, rows)
         log.info("Output: %s\nDashboard: %s", inputs.output, dashboard(request.config.mlflow))
         _score_and_train(run, plan, data, stop)
@@ -66,6 +68,7 @@ def _score_and_train(run: Run, plan: Arrangement, data: Data, stop: Stop) -> Non
             with run.stage("reference") as stage:
                 scored = plan.reference.score(run.engine)
                 stage |= {"cached": not scored.new_sequences, "engine": scored.engine, "scored": scored.new_sequences}
+                stage["busy_seconds"] = round(plan.reference.busy_seconds, 2)
             data, identity = scored.data, scored.identity
         unfinished = [trial for trial in run.trials or [run] if not trial.succeeded]
         jobs = [(trial, plan.job(trial.request, trial.output.folder, data, identity)) for trial in unfinished]

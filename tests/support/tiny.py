@@ -8,7 +8,29 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-WORDS = ["the", "a", "cat", "dog", "runs", "sleeps", "over", "under", "river", "hill", "red", "green", "quickly", "slowly", "why", "what", "is", "not", "very", "good", "bad"]
+WORDS = [
+    "the",
+    "a",
+    "cat",
+    "dog",
+    "runs",
+    "sleeps",
+    "over",
+    "under",
+    "river",
+    "hill",
+    "red",
+    "green",
+    "quickly",
+    "slowly",
+    "why",
+    "what",
+    "is",
+    "not",
+    "very",
+    "good",
+    "bad",
+]
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -56,7 +78,12 @@ def tokenizer(template=TEMPLATE, adds=None):
 def build_model(family="llama", seed=0, **sizes):
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(family, **{**SIZES, **sizes})
-    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    with torch.no_grad():  # norms start as ones and biases as zeros, which would hide mistakes
+        for name, parameter in model.named_parameters():
+            if "norm" in name or name.endswith(".bias"):
+                parameter.add_(0.1 * torch.randn_like(parameter))
+    return model
 
 
 def save_model(folder, family="llama", seed=0, template=TEMPLATE, adds=None, **sizes):

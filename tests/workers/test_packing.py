@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from raykto.workers.model import attention, head
+from raykto.workers.model import attention, cpu_attention, head
 from raykto.workers.model.comparison import choose_path
 from raykto.workers.model.logprobs import LogProbs, Path
 from raykto.workers.model.packing import pack, packs_within, rows_within
@@ -52,7 +52,9 @@ def wrapped(path, **sizes):
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_random_trees_equal_plain_sequences(seed, fused, checkpointing, monkeypatch):
     monkeypatch.setitem(head.BLOCK_LOGITS, "cpu", 1)
-    logprobs, own = wrapped(Path(True, fused, True), tie_word_embeddings=seed % 2 == 0)
+    monkeypatch.setattr(cpu_attention, "QUERIES", 7 if seed % 2 else 256)
+    monkeypatch.setattr(cpu_attention, "SMALL_BLOCK", 200)
+    logprobs, own = wrapped(Path(True, fused, True, "by hand" if fused else "none"), tie_word_embeddings=seed % 2 == 0)
     if checkpointing:
         logprobs.checkpoint_activations()
     check_against_plain(logprobs, own, seed)
@@ -107,7 +109,7 @@ def test_compiled_code_is_right_and_never_compiles_for_a_new_shape(monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend=counting, **options))
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # as on a GPU
     monkeypatch.setattr("raykto.workers.model.logprobs.speed_up_linears", lambda model: None)
-    logprobs, own = wrapped(Path(True, True, True, compiled=True))
+    logprobs, own = wrapped(Path(True, True, True, "compiled"))
     counts = []
     for seed in range(5):
         check_against_plain(logprobs, own, seed)

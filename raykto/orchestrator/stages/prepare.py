@@ -1,5 +1,6 @@
 """Tokenizes and truncates shards in a Ray Data actor pool. Both results are cached; a full hit starts no actor."""
 
+import pickle
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,7 +11,7 @@ import pyarrow as pa
 from raykto.orchestrator.cache import Cache, Entry, key_of
 from raykto.orchestrator.data import Data, assemble
 from raykto.orchestrator.inputs import Inputs
-from raykto.orchestrator.logs import Progress
+from raykto.orchestrator.logs import Progress, log
 from raykto.orchestrator.resources import Resources
 from raykto.orchestrator.stages.reading import Reading
 from raykto.workers.config import TruncationMode
@@ -60,9 +61,9 @@ class Preparer:
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
         try:
-            return {"tokenized": np.array([self._prepare(str(batch["item"][0]))]), "refusal": np.array([""])}
-        except UsageError as error:  # as a value, since Ray Data would wrap it in a traceback
-            return {"tokenized": np.array([False]), "refusal": np.array([str(error)])}
+            return {"tokenized": np.array([self._prepare(str(batch["item"][0]))]), "error": np.array([b""])}
+        except (UsageError, RunError) as error:  # as a value, since Ray Data would wrap it in a traceback
+            return {"tokenized": np.array([False]), "error": np.array([pickle.dumps(error)], object)}
 
 
 def _run_pool(settings: tuple[Any, ...], shards: list[str], actors: int) -> int:
@@ -76,35 +77,46 @@ def _run_pool(settings: tuple[Any, ...], shards: list[str], actors: int) -> int:
         batch_size=1,
         compute=pool,
         num_cpus=1,
+        max_restarts=0,  # the whole pool is run again instead, on the shards still missing
+        max_task_retries=0,
         runtime_env={"env_vars": {"TOKENIZERS_PARALLELISM": "false"}},
     )
     progress, tokenized = Progress("prepare  ", len(shards), "shards"), 0
     for done, result in enumerate(results.iter_rows(), 1):
-        if result["refusal"]:
-            raise UsageError(result["refusal"])
+        if result["error"]:
+            raise pickle.loads(result["error"])
         tokenized += bool(result["tokenized"])
         progress.show(done)
     return tokenized
 
 
 def prepare(inputs: Inputs, readings: list[Reading], resources: Resources) -> tuple[Data, dict[str, Any]]:
+    from ray.exceptions import RayError
+
     config, cache = inputs.request.config, inputs.cache
     settings = cache, inputs.tokenizer, inputs.tokenizer_key, config.max_length, config.truncation_mode
     key = Preparer(*settings).truncated_key
     shards = list(dict.fromkeys(shard for reading in readings for shard in reading.shards))
     entries: dict[str, Entry | None] = dict(zip(shards, cache.get_many("truncated", map(key, shards)), strict=True))
     missing, tokenized = [shard for shard, entry in entries.items() if entry is None], 0
-    if missing:
-        tokenized = _run_pool(settings, missing, min(len(missing), resources.cpus))
+    cached, failures = not missing, 0
+    while missing:
+        try:
+            tokenized += _run_pool(settings, missing, min(len(missing), resources.cpus))
+        except RayError as error:
+            if (failures := failures + 1) > config.max_failures:
+                raise
+            log.warning("A tokenizing actor failed; going on from the finished shards. %s", type(error).__name__)
         entries |= zip(missing, cache.get_many("truncated", map(key, missing)), strict=True)
+        missing = [shard for shard in missing if entries[shard] is None]
     files, indexes = [], []
     for source, reading in enumerate(readings):
         for shard in reading.shards:
-            if (entry := entries[shard]) is None:
-                raise RunError(f"A shard vanished from {cache.root}. Run the same command again.")
+            entry = entries[shard]
+            assert entry
             for reject in entry.info["rejects"]:
                 reading.reject(reject, config.skip_broken_rows)
             files.append(entry.file)
             indexes.append(index_shard(entry.table(), source))
     data = assemble(inputs.request, readings, indexes, TokenStore(files, list(map(len, indexes))))
-    return data, {"cached": not missing, "shards": len(shards), "tokenized_shards": tokenized}
+    return data, {"cached": cached, "shards": len(shards), "tokenized_shards": tokenized}

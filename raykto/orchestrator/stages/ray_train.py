@@ -9,6 +9,9 @@ from typing import Any
 import ray
 from ray.train import FailureConfig, RunConfig, ScalingConfig, UserCallback
 from ray.train.torch import TorchTrainer
+from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
+from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+from ray.train.v2._internal.execution.callback import WorkerGroupCallback
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raykto.orchestrator.cluster import worker_environment
@@ -47,16 +50,35 @@ class _TellMailbox(UserCallback):
         )
 
 
+class _NoDatasets(WorkerGroupCallback):
+    def before_init_train_context(self, workers: list[Any]) -> dict[str, list[Any]]:
+        return {"dataset_shard_provider": [None] * len(workers)}
+
+
+class _LeanTrainer(TorchTrainer):
+    """Without two helper actors that take seconds to start. Workers read the cache themselves, and the placement
+    group ends with the job; its cleaner also waits 12 s for a dashboard that a private cluster does not have."""
+
+    def _create_default_callbacks(self) -> list[Any]:
+        unwanted = DatasetsCallback | PlacementGroupCleanerCallback
+        return [
+            *(each for each in super()._create_default_callbacks() if not isinstance(each, unwanted)),
+            _NoDatasets(),
+        ]
+
+
 class Training:
     def __init__(self, job: Job, share: Share) -> None:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         mailbox: Any = ray.remote(num_cpus=0, scheduling_strategy=here)(Mailbox)
         self._mailbox = mailbox.remote(job.fit, longest_example(job.train.slots[:, : job.train.trained]))
         self._scratch, self._error = job.output / ".ray-train", None
-        trainer = TorchTrainer(
+        trainer = _LeanTrainer(
             _work,
             train_loop_config={"job": ray.put(job), "mailbox": self._mailbox},
-            scaling_config=ScalingConfig(num_workers=share.count, use_gpu=bool(share.gpus), resources_per_worker=share.bundle),
+            scaling_config=ScalingConfig(
+                num_workers=share.count, use_gpu=bool(share.gpus), resources_per_worker=share.bundle
+            ),
             run_config=RunConfig(
                 name=uuid.uuid4().hex,  # Ray Train would resume by name alone; our checkpoints check what they resume
                 storage_path=self._scratch.path,

@@ -48,7 +48,7 @@ class Reference:
             [data.train.slots[used].ravel(), *([data.held_out.slots.ravel()] if data.held_out else [])]
         )
         self.wanted = slots[np.unique(score_keys(slots), return_index=True)[1]]
-        self.engines = self._engines()
+        self.engines, self.busy_seconds = self._engines(), 0.0
 
     def _engines(self) -> list[Engine]:
         """In the order to try them."""
@@ -185,3 +185,4 @@ class Reference:
                 )
                 logps[keys.searchsorted(score_keys(shard))] = scores
                 progress.show(done := done + computed_tokens(shard))
+            self.busy_seconds += pool.busy_seconds

@@ -1,5 +1,6 @@
 """A pool of scoring actors. When it closes, its CPUs and GPUs are free, child processes included."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -23,8 +24,9 @@ class ScoringActor:
     def _scorer(self) -> Scorer:
         return load_scorer(self._spec)  # not in the constructor, whose errors Ray reports as a dead actor
 
-    def score(self, slots: Array) -> Array:
-        return self._scorer.score(load_sequences(self._store, slots))
+    def score(self, slots: Array) -> tuple[Array, float]:
+        scorer, started = self._scorer, time.perf_counter()
+        return scorer.score(load_sequences(self._store, slots)), time.perf_counter() - started
 
     def end_children(self) -> int:
         """vLLM's engine runs in processes of its own, which would outlive the actor with their GPU memory."""
@@ -41,6 +43,7 @@ class ScoringActor:
 class ScorerPool:
     def __init__(self, actors: list[Any]) -> None:
         self._actors = actors
+        self.busy_seconds = 0.0  # per actor, without starting it and loading its model
 
     def score(self, shards: list[Array]) -> Iterator[tuple[Array, Array]]:
         """Yield each shard with its log-probs, as they finish."""
@@ -55,9 +58,11 @@ class ScorerPool:
             actor, shard = running.pop(done)
             idle.append(actor)
             try:
-                yield shard, ray.get(done)
+                logps, seconds = ray.get(done)
             except ray.exceptions.RayTaskError as error:
                 raise error.cause if isinstance(error.cause, UsageError | RunError) else error from None
+            self.busy_seconds += seconds / len(self._actors)
+            yield shard, logps
 
 
 @contextmanager

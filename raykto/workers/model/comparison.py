@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from raykto.workers.model.fusion import Fusion
 from raykto.workers.model.loading import language_model
 from raykto.workers.model.logprobs import LogProbs, Path
 from raykto.workers.model.packing import Item, pack
@@ -77,6 +78,12 @@ def _all_agree(device: torch.device, agrees: bool) -> bool:
     return bool(votes)
 
 
+def _fusions(policy: LogProbs, compiled: bool | None) -> list[Fusion]:
+    if compiled or (compiled is None and policy.device.type == "cuda"):
+        return ["compiled", "none"]
+    return ["by hand", "none"] if policy.precision == "fp32" else ["none"]
+
+
 def choose_path(policy: LogProbs, max_length: int, unshared: bool = False, compiled: bool | None = None) -> Path:
     model = policy.model
     items = _trial_items(model.get_input_embeddings().weight.shape[0])
@@ -89,8 +96,8 @@ def choose_path(policy: LogProbs, max_length: int, unshared: bool = False, compi
     paths = [Path(True, True, True), Path(True, False, True), Path(False, False, True), Path(True, True, False)]
     paths = [path for path in paths if (plain_head or not path.blocked_head)]
     paths = [path for path in paths if not path.packed or (not unshared and _may_pack(model))]
-    if compiled or (compiled is None and policy.device.type == "cuda"):
-        paths = [variant for path in paths for variant in (replace(path, compiled=True), path)]
+    fusions = _fusions(policy, compiled)
+    paths = [replace(path, fusion=fusion) for path in paths for fusion in fusions]
     for path in paths:
         policy.use(path, *shaping)
         try:

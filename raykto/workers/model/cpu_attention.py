@@ -1,24 +1,54 @@
-"""Tree attention on CPU, without masks or copies of a prompt's keys.
+"""Tree attention on CPU, a block of queries at a time, with its products in oneDNN.
 
-A branch attends to itself and to its prompt in two flash calls, whose results merge by their log-sum-exps. Given
-the merged result, the flash backward of each call returns exactly that call's share of the gradient.
+Torch's flash kernel cannot attend to a prefix without a mask, and multiplies through MKL. Like it, this keeps no
+attention weights: backward computes them again.
 """
 
+from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from raykto.workers.model.packing import Layout
+from raykto.workers.model.cpu_linear import product
+from raykto.workers.model.packing import Layout, Segment
 
-_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+QUERIES = 256
+SMALL_BLOCK = 1 << 15  # attention weights per key head, below which one batched call beats a call per head
 
 
-def _calls(layout: Layout) -> list[tuple[slice, slice, bool]]:
-    """Queries, keys, and whether causal."""
-    own = [(slice(start, end), slice(start, end), True) for start, end, _, _ in layout.segments]
-    return own + [(slice(start, end), slice(*prefix), False) for start, end, *prefix in layout.lookbacks]
+def _times(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right.T` for each head."""
+    return product(left[0], right[0])[None] if len(left) == 1 else left @ right.mT
+
+
+@lru_cache(maxsize=2)
+def _future(size: int, dtype: torch.dtype) -> Tensor:
+    return torch.full((size, size), -torch.inf, dtype=dtype).triu(1)[:, None]
+
+
+def _visible(own: Tensor, prefixes: Tensor, segment: Segment) -> Tensor:
+    start, end, prefix_start, prefix_end = segment
+    return torch.cat([prefixes[0, :, prefix_start:prefix_end], own[0, :, start:end]], dim=1)
+
+
+def _blocks(queries: Tensor, keys: Tensor, segment: Segment) -> Iterator[tuple[slice, slice, int, Tensor]]:
+    """For each block: its key heads, its rows among the queries, how many keys it sees, and its weights."""
+    heads, _, group, _ = queries.shape
+    for first in range(segment.start, segment.end, QUERIES):
+        count = min(QUERIES, segment.end - first)
+        rows, seen = slice(first, first + count), keys.shape[1] - (segment.end - first - count)
+        together = heads if count * group * seen < SMALL_BLOCK else 1
+        for some in (slice(head, head + together) for head in range(0, heads, together)):
+            logits = _times(queries[some, rows].flatten(1, 2), keys[some, :seen])
+            logits.view(together, count, group, seen)[..., -count:] += _future(QUERIES, logits.dtype)[:count, :, :count]
+            yield some, rows, seen, logits.softmax(-1)
+
+
+def _by_key_head(tensor: Tensor, heads: int) -> Tensor:
+    """[1, tokens, query heads, width] as [key heads, tokens, the query heads that share one, width]."""
+    return tensor[0].unflatten(1, (heads, -1)).transpose(0, 1)
 
 
 class CpuTreeAttention(torch.autograd.Function):
@@ -32,35 +62,38 @@ class CpuTreeAttention(torch.autograd.Function):
         layout: Layout,
         scale: float,
     ) -> Tensor:
-        _, heads, tokens, width = query.shape
-        output = query.new_empty(1, tokens, heads, width)
-        by_head, totals = output.transpose(1, 2), torch.empty(1, tokens, heads).transpose(1, 2)
-        for rows, columns, causal in _calls(layout):
-            keys, values = earlier if earlier and not causal else (key, value)
-            part, total = _forward(
-                query[:, :, rows], keys[:, :, columns], values[:, :, columns], 0.0, causal, scale=scale
+        heads, by_token = key.shape[1], query.transpose(1, 2)
+        grouped = _by_key_head(by_token, heads)
+        queries, output = torch.mul(grouped, scale, out=query.new_empty(grouped.shape)), query.new_empty(by_token.shape)
+        outputs = _by_key_head(output, heads)
+        for segment in layout.segments:
+            keys, values = (
+                _visible(*pair, segment) for pair in zip((key, value), earlier or (key, value), strict=True)
             )
-            if causal:
-                by_head[:, :, rows], totals[:, :, rows] = part, total
-            else:
-                share = (total - totals[:, :, rows]).sigmoid()[..., None]
-                by_head[:, :, rows].lerp_(part, share.to(part.dtype))
-                totals[:, :, rows] = total.logaddexp(totals[:, :, rows])
-        ctx.save_for_backward(query, key, value, output, totals)
+            for some, rows, seen, weights in _blocks(queries, keys, segment):
+                outputs[some, rows] = _times(weights, values[some, :seen].mT).unflatten(1, (-1, queries.shape[2]))
+        ctx.save_for_backward(queries, key, value)
         ctx.layout, ctx.scale = layout, scale
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output, totals = ctx.saved_tensors
-        gradient, output = gradient.contiguous().transpose(1, 2), output.transpose(1, 2)
-        results = [torch.empty_like(each) for each in (query, key, value)]
-        for rows, columns, causal in _calls(ctx.layout):
-            inputs = gradient[:, :, rows], query[:, :, rows], key[:, :, columns], value[:, :, columns]
-            parts = _backward(*inputs, output[:, :, rows], totals[:, :, rows], 0.0, causal, scale=ctx.scale)
-            for result, part, span in zip(results, parts, (rows, columns, columns), strict=True):
-                if causal:  # these come first, and cover every token once
-                    result[:, :, span] = part
-                else:
-                    result[:, :, span] += part
-        return *results, None, None, None
+        queries, key, value = ctx.saved_tensors
+        heads, _, group, _ = queries.shape
+        gradients, for_query = _by_key_head(gradient, heads).contiguous(), gradient.new_empty(gradient.shape)
+        for_queries, for_key, for_value = _by_key_head(for_query, heads), torch.zeros_like(key), torch.zeros_like(value)
+        for segment in ctx.layout.segments:
+            keys, values = _visible(key, key, segment), _visible(value, value, segment)
+            for_keys, for_values = (each.new_zeros(each.mT.shape) for each in (keys, values))
+            for some, rows, seen, weights in _blocks(queries, keys, segment):
+                for_output = gradients[some, rows].flatten(1, 2)
+                for_weights = _times(for_output, values[some, :seen])
+                for_logits = torch.ops.aten._softmax_backward_data(for_weights, weights, -1, weights.dtype)
+                for_queries[some, rows] = _times(for_logits, keys[some, :seen].mT).unflatten(1, (-1, group))
+                for_keys[some, :, :seen] += _times(queries[some, rows].flatten(1, 2).mT, for_logits.mT)
+                for_values[some, :, :seen] += _times(for_output.mT, weights.mT)
+            prefix = segment.prefix_end - segment.prefix_start
+            for total, part in ((for_key, for_keys.mT), (for_value, for_values.mT)):
+                total[0, :, segment.prefix_start : segment.prefix_end] += part[:, :prefix]
+                total[0, :, segment.start : segment.end] += part[:, prefix:]
+        return for_query.mul_(ctx.scale).transpose(1, 2), for_key, for_value, None, None, None

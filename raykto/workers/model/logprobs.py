@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from raykto.workers.model.attention import TREE, use_attention
 from raykto.workers.model.cpu_linear import speed_up_linears
+from raykto.workers.model.fusion import Fusion, compiler, fuse
 from raykto.workers.model.head import Head
 from raykto.workers.model.loading import decoder_layers, language_model
 from raykto.workers.model.packing import MOST_PADDING, Item, Pass, packs_within, rows_within
@@ -29,13 +30,13 @@ class Path:
     packed: bool = False
     fused_attention: bool = False
     blocked_head: bool = False
-    compiled: bool = False
+    fusion: Fusion = "none"
 
     def __str__(self) -> str:
         notes = {
             "per-segment attention": self.packed and not self.fused_attention,
             "the model's own head": not self.blocked_head,
-            "compiled": self.compiled,
+            "compiled": self.fusion == "compiled",
         }
         return ", ".join(["packed" if self.packed else "unshared", *(note for note, holds in notes.items() if holds)])
 
@@ -50,11 +51,10 @@ class LogProbs(nn.Module):
     def __init__(self, model: Any, precision: Precision, device: torch.device, router_weight: float = 0.0) -> None:
         super().__init__()
         self.model, self.precision, self.device, self.router_weight = model, precision, device, router_weight
-        self.path, self.head, self.padding = Path(), Head(1.0, None, lambda function: function), MOST_PADDING
+        self.path, self.head, self.padding = Path(), Head(1.0, None, compiler("none")), MOST_PADDING
         text = model.config.get_text_config()
         # SDPA silently leaves soft-capping out.
         self.own_attention = "eager" if getattr(text, "attn_logit_softcapping", None) else text._attn_implementation
-        self._eager_forwards: dict[nn.Module, Any] = {}
         model.eval()  # no dropout or router noise, or the policy would differ from its own reference
         for module in model.modules():
             if type(module).__name__ == "Linear4bit":
@@ -68,13 +68,9 @@ class LogProbs(nn.Module):
             layer.forward = partial(_recomputed, layer.forward)  # type: ignore[method-assign]
 
     def use(self, path: Path, scale: float = 1.0, cap: float | None = None) -> None:
-        """Only token-wise code is compiled, with a dynamic token count: no batch shape compiles again."""
-        compile = partial(torch.compile, dynamic=True) if path.compiled else lambda function: function
-        self.path, self.head = path, Head(scale, cap, compile)
+        self.path, self.head = path, Head(scale, cap, compiler(path.fusion))
         use_attention(self.model, TREE if path.packed else self.own_attention)
-        for module in language_model(self.model).modules():
-            if type(module).__name__.endswith(("RMSNorm", "MLP")) and not hasattr(module, "experts"):
-                module.forward = compile(self._eager_forwards.setdefault(module, module.forward))  # type: ignore[method-assign]
+        fuse(language_model(self.model), path.fusion)
 
     def passes(self, items: list[Item], budget: int) -> list[Pass]:
         if self.path.packed:

@@ -42,17 +42,6 @@ class Layout:
         self.kept: list[tuple[Tensor, Tensor]] | None = None  # each layer's keys and values, for a child to take
 
     @cached_property
-    def lookbacks(self) -> list[Segment]:
-        """Neighbouring segments with one prefix, joined: they attend to it in one call."""
-        joined: list[Segment] = []
-        for segment in (segment for segment in self.segments if segment.prefix_end > segment.prefix_start):
-            if joined and joined[-1][1:] == (segment.start, *segment[2:]):
-                joined[-1] = joined[-1]._replace(end=segment.end)
-            else:
-                joined.append(segment)
-        return joined
-
-    @cached_property
     def varlen(self) -> tuple[Tensor, Tensor, Tensor, int]:
         """Which keys to gather so that each segment follows its prefix; query and key offsets; the longest query."""
         own = self.parent.tokens if self.parent else 0  # this pass's keys stand behind the parent's

@@ -37,9 +37,12 @@ def train(policy: Policy, optimizer: torch.optim.Optimizer, job: Job, done: int 
             group["lr"] = rate
         optimizer.step()
         optimizer.zero_grad()
+        if job.gpu:
+            torch.cuda.synchronize()  # or the update would be timed as part of the next step
         trained = plan.slots[examples, : plan.trained]
-        speed = int((trained["prompt_length"] + trained["length"]).sum()) / (time.perf_counter() - started)
-        progress = {"learning_rate": rate, "epoch": step / batches.per_epoch, "tokens_per_second": speed}
+        tokens, seconds = int((trained["prompt_length"] + trained["length"]).sum()), time.perf_counter() - started
+        progress = {"learning_rate": rate, "epoch": step / batches.per_epoch, "seconds": seconds}
+        progress["tokens_per_second"] = tokens / seconds
         yield {"step": step} | metrics | progress
 
 
