@@ -5,6 +5,7 @@ data: trl-lib/kto-mix-14k
 output: s3://my-bucket/runs/llama-70b-kto
 cache: s3://my-bucket/raykto-cache
 eval_fraction: 0.03
+max_length: 2048
 workers: 32
 batch_size: 128
 learning_rate: 5.0e-7

@@ -20,6 +20,7 @@ from raykto.orchestrator.stages import reading, reference
 from raykto.workers.errors import ReferenceMismatch
 from raykto.workers.plan import load_sequences, score_keys
 from tests.support import local, plain, tiny
+from tests.support.cluster import wait_for
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -71,7 +72,7 @@ def test_the_pools_give_what_one_process_gives(filled, model, triples, tmp_path,
         for each in load_sequences(scored.data.store, plan.slots.ravel())
     ]
     np.testing.assert_allclose(plan.reference.ravel(), expected, atol=1e-4)
-    assert not cluster.processes("ScoringActor")
+    wait_for(lambda: not cluster.processes("ScoringActor"), 5)
 
 
 def test_training_settings_and_paths_are_in_no_key(cache, model, triples, tmp_path, no_actors):

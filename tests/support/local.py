@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import socket
 import tempfile
 from pathlib import Path
 
@@ -58,10 +57,10 @@ def curve(events, names=("loss", "grad_norm", "kl_raw", "rewards/margin")):
     return [step[name] for step in events["step"] for name in names if name in step]
 
 
-def _rank(rank, workers, port, calls, folder):
+def _rank(rank, workers, calls, folder):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(workers), LOCAL_WORLD_SIZE=str(workers))
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), OMP_NUM_THREADS="1")
-    torch.distributed.init_process_group("gloo")
+    os.environ.update(OMP_NUM_THREADS="1")
+    torch.distributed.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=workers)
     results = {}
     for name, (function, *arguments) in calls.items():
         print(rank, name, flush=True)  # pytest shows this if a rank dies
@@ -73,8 +72,6 @@ def _rank(rank, workers, port, calls, folder):
 
 def on_ranks(workers, calls):
     """Make each named (function, *arguments) call on every rank of one process group; return each rank's results."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(_rank, (workers, port, calls, folder), workers)
+        torch.multiprocessing.spawn(_rank, (workers, calls, folder), workers)
         return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(workers)]

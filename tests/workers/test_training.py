@@ -179,7 +179,7 @@ def test_a_damaged_checkpoint_is_passed_over_and_the_budget_is_kept(model, feedb
     local.run(job), local.run(broken, stop_after=4)
     assert list((broken.output / "checkpoints").list()) == ["step-00000003", "step-00000004"]
     newest = Path(broken.output.path, "checkpoints/step-00000004/worker-0-0.safetensors")
-    newest.write_bytes(newest.read_bytes()[:-1] + b"?")
+    newest.write_bytes(newest.read_bytes()[:-4] + b"flip")
     events = local.run(replace(broken, fit=replace(broken.fit, budget=4096)))
     assert [step["step"] for step in events["step"]] == [4, 5, 6] and len(events["started"][0]["steps"]) == 3
     assert_identical(weights(broken), weights(job))
@@ -244,7 +244,7 @@ import raykto.workers
 for module in pkgutil.walk_packages(raykto.workers.__path__, "raykto.workers."):
     importlib.import_module(module.name)
 from raykto.workers.training.session import Session
-Session(pickle.load(open(sys.argv[1], "rb")), lambda kind, content: print(kind)).run()
+Session(pickle.load(open(sys.argv[1], "rb")), lambda kind, content: bool(print(kind))).run()
 """
     output = subprocess.run([sys.executable, "-c", script, tmp_path / "job"], capture_output=True, text=True)
     assert output.stdout.split() == ["started", "step", "step", "finished"], output.stderr

@@ -8,25 +8,21 @@ from typing import Any
 
 import ray
 from ray.train import FailureConfig, RunConfig, ScalingConfig, UserCallback
-from ray.train.torch import TorchTrainer
-from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
-from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
-from ray.train.v2._internal.execution.callback import WorkerGroupCallback
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raykto.orchestrator.cluster import worker_environment
 from raykto.orchestrator.resources import Share
+from raykto.orchestrator.stages.lean_trainer import LeanTrainer
 from raykto.orchestrator.stages.mailbox import Event, Mailbox
 from raykto.workers.errors import RunError, UsageError
 from raykto.workers.training.batches import longest_example
 from raykto.workers.training.job import Job
+from raykto.workers.training.warm_heap import warming_heap
 
 RAY_TRAIN_START_TIMEOUT = 60  # seconds that Ray Train waits for resources in each try
 
 
 def _work(settings: dict[str, Any]) -> None:
-    from raykto.workers.training.session import Session
-
     job, mailbox = ray.get(settings["job"]), settings["mailbox"]
     if shrunk := ray.get(mailbox.shrunk_fit.remote()):
         job = replace(job, fit=shrunk, ran_out_of_memory=True)
@@ -35,7 +31,11 @@ def _work(settings: dict[str, Any]) -> None:
         return bool(ray.get(mailbox.post.remote(kind, content)))
 
     try:
-        Session(job, report).run()
+        with warming_heap(job.step_memory if job.threads > 1 and not job.gpu else 0):
+            from raykto.workers.training.session import Session
+
+            session = Session(job, report)
+        session.run()
     except (UsageError, RunError) as error:  # raising these would only have Ray Train try again
         report("fatal", error)
 
@@ -50,30 +50,14 @@ class _TellMailbox(UserCallback):
         )
 
 
-class _NoDatasets(WorkerGroupCallback):
-    def before_init_train_context(self, workers: list[Any]) -> dict[str, list[Any]]:
-        return {"dataset_shard_provider": [None] * len(workers)}
-
-
-class _LeanTrainer(TorchTrainer):
-    """Without two helper actors that take seconds to start. Workers read the cache themselves, and the placement
-    group ends with the job; its cleaner also waits 12 s for a dashboard that a private cluster does not have."""
-
-    def _create_default_callbacks(self) -> list[Any]:
-        unwanted = DatasetsCallback | PlacementGroupCleanerCallback
-        return [
-            *(each for each in super()._create_default_callbacks() if not isinstance(each, unwanted)),
-            _NoDatasets(),
-        ]
-
-
 class Training:
     def __init__(self, job: Job, share: Share) -> None:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         mailbox: Any = ray.remote(num_cpus=0, scheduling_strategy=here)(Mailbox)
         self._mailbox = mailbox.remote(job.fit, longest_example(job.train.slots[:, : job.train.trained]))
-        self._scratch, self._error = job.output / ".ray-train", None
-        trainer = _LeanTrainer(
+        self._scratch = job.output / ".ray-train"
+        self._error: BaseException | None = None
+        trainer = LeanTrainer(
             _work,
             train_loop_config={"job": ray.put(job), "mailbox": self._mailbox},
             scaling_config=ScalingConfig(
@@ -94,11 +78,11 @@ class Training:
         self._thread = threading.Thread(target=self._fit, args=(trainer,), daemon=True)
         self._thread.start()
 
-    def _fit(self, trainer: TorchTrainer) -> None:
+    def _fit(self, trainer: LeanTrainer) -> None:
         try:
             trainer.fit()
         except BaseException as error:
-            self._error = error  # type: ignore[assignment]
+            self._error = error
         with suppress(OSError):
             self._scratch.delete()
 

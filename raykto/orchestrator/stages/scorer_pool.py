@@ -1,5 +1,6 @@
 """A pool of scoring actors. When it closes, its CPUs and GPUs are free, child processes included."""
 
+import gc
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -28,8 +29,8 @@ class ScoringActor:
         scorer, started = self._scorer, time.perf_counter()
         return scorer.score(load_sequences(self._store, slots)), time.perf_counter() - started
 
-    def end_children(self) -> int:
-        """vLLM's engine runs in processes of its own, which would outlive the actor with their GPU memory."""
+    def release(self) -> None:
+        """Killing an actor is asynchronous, and vLLM's engine processes would outlive it with their GPU memory."""
         import psutil
 
         children = psutil.Process().children(recursive=True)
@@ -37,7 +38,11 @@ class ScoringActor:
             with suppress(psutil.NoSuchProcess):
                 child.kill()
         psutil.wait_procs(children, timeout=30)
-        return len(children)
+        if self._spec.gpus and self._spec.engine == "torch" and vars(self).pop("_scorer", None):
+            import torch
+
+            gc.collect()
+            torch.cuda.empty_cache()
 
 
 class ScorerPool:
@@ -81,7 +86,7 @@ def scorer_pool(spec: ScorerSpec, store: TokenStore, share: Share, config: Confi
         try:
             yield ScorerPool(actors)
         finally:
-            if spec.engine == "vllm":
-                ray.wait([actor.end_children.remote() for actor in actors], num_returns=len(actors), timeout=60)
+            if spec.engine == "vllm" or share.gpus:
+                ray.wait([actor.release.remote() for actor in actors], num_returns=len(actors), timeout=60)
             for actor in actors:
                 ray.kill(actor)

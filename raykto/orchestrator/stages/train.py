@@ -53,7 +53,7 @@ def train(trials: list[tuple[Run, Job]], data: Data, share: Share, side_by_side:
                     break
             if stop.asked and (stop.since > STOP_GRACE or not any(run.is_training for run in running)):
                 break
-            time.sleep(0.1)
+            time.sleep(0.25)
     if stop.asked and not all(run.succeeded for run, _ in trials):
         raise KeyboardInterrupt
     for error in errors[1:]:

@@ -45,7 +45,8 @@ class Footprint:
         shape = self.shape
         whole = self.frozen_weights() + 16 * shape.lora_parameters if shape.lora_parameters else 16 * shape.parameters
         if shards > 1:  # two layers and the embeddings are gathered at a time, with their gradients
-            return whole / shards + (2 * shape.layer_parameters + shape.embedding_parameters) * (2 * self._width + 4)
+            gathered = 2 * shape.layer_parameters + shape.embedding_parameters
+            return whole / shards + 2 * self._width * gathered + 4 * shape.layer_parameters
         bf16_copies = 2 * shape.parameters if self.precision == "bf16" and not shape.lora_parameters else 0
         return whole + bf16_copies + (0 if shape.lora_parameters else 4 * shape.embedding_parameters)
 

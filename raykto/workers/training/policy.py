@@ -74,7 +74,7 @@ class Policy:
         return tensor
 
     def largest(self, *numbers: int) -> list[int]:
-        tensor = torch.tensor(numbers, device=self.device if self.workers > 1 else None)
+        tensor = torch.tensor(numbers, dtype=torch.int64, device=self.device if self.workers > 1 else None)
         if self.workers > 1:
             dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return tensor.tolist()
