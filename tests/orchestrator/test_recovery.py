@@ -66,6 +66,19 @@ def long_file(tmp_path_factory):
     return tiny.write_rows(tmp_path_factory.mktemp("long") / "rows.jsonl", rows)
 
 
+def assert_no_orphans(cluster):
+    def left():
+        return [
+            process
+            for title in ("TrainController", "Mailbox", *TITLES.values())
+            for _, process in cluster.processes(title)
+        ]
+
+    with contextlib.suppress(AssertionError):
+        wait_for(lambda: not left(), 30)
+    assert not left()
+
+
 @pytest.fixture
 def jobs(tmp_path):
     made = []
@@ -125,7 +138,7 @@ def test_ray_job_stop_and_a_working_dir(jobs, model, feedback, tmp_path):
         wait_for(lambda: job.steps_done() >= 2)
         ray_job("stop", "mine")
         assert job.result["status"] == "stopped" and job.mlflow_run()[0] == "KILLED"
-        wait_for(lambda: not cluster.processes("Train") and not cluster.processes("Mailbox"), 30)
+        assert_no_orphans(cluster)
         assert ray_job("submit", "--working-dir", project, "--", *job.command).returncode == 0
     assert job.mlflow_run() == ("FINISHED", list(range(1, STEPS + 1)))
 
@@ -199,4 +212,4 @@ def test_kills_at_random_moments_change_nothing(jobs, unbroken, seed):
     assert job.outcome() == expected and "Restarting from the last checkpoint" in job.log
     assert job.mlflow_run() == ("FINISHED", list(range(1, STEPS + 1)))
     assert all(file.stat().st_ino == inode for file, inode in kept.items())
-    wait_for(lambda: not any(cluster.processes(title) for title in TITLES.values()), 30)
+    assert_no_orphans(cluster)

@@ -22,6 +22,12 @@ QUICK_TO_NOTICE = {
     "health_check_period_ms": 1000,
     "health_check_failure_threshold": 3,
 }
+# The switch that keeps Ray on loopback also makes `ray start` refuse a second node. This lifts only the refusal.
+RAY = """
+import types, ray.scripts.scripts as cli
+cli.ray_constants = types.SimpleNamespace(**vars(cli.ray_constants) | {"ENABLE_RAY_CLUSTER": True})
+cli.main()
+"""
 
 
 def free_port():
@@ -95,7 +101,18 @@ class Cluster(contextlib.AbstractContextManager):
 
     def _start(self, arguments, cpus, inside, host):
         log = self.folder / f"node-{len(self.nodes)}.log"
-        command = [*inside, BIN / "ray", "start", "--block", "--disable-usage-stats", "--num-cpus", cpus, *arguments]
+        command = [
+            *inside,
+            sys.executable,
+            "-c",
+            RAY,
+            "start",
+            "--block",
+            "--disable-usage-stats",
+            "--num-cpus",
+            cpus,
+            *arguments,
+        ]
         command += ["--object-store-memory", 200_000_000, "--dashboard-agent-listen-port", free_port()]
         command += ["--node-ip-address", host, "--min-worker-port", 0, "--max-worker-port", 0]
         environment = os.environ | {

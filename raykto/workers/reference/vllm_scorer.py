@@ -5,6 +5,7 @@ import tempfile
 from typing import Any
 
 import numpy as np
+from packaging.version import Version
 
 from raykto.workers.errors import ReferenceMismatch
 from raykto.workers.records import Array, Sequence
@@ -48,7 +49,7 @@ class VllmScorer:
         import vllm
 
         self._vllm, self._scratch = vllm, tempfile.TemporaryDirectory(prefix="raykto-merged-")
-        self._skips_prompt = hasattr(vllm.SamplingParams(), "prompt_logprob_start")
+        self._skips_prompt = Version(vllm.__version__) >= Version("0.36")
         self._engine = vllm.LLM(
             model=_merged(spec, self._scratch.name) if spec.model.adapter else spec.model.name,
             revision=None if spec.model.adapter else spec.model.revision,
