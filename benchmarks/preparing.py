@@ -62,7 +62,8 @@ def beside_trl(bench):
     trl, raykto = bench.measured("prepare.trl", theirs), bench.measured("prepare.raykto", ours)
     ratio = trl["seconds"]["prepare"] / raykto["cold"]["prepare_seconds"]
     print(
-        f"prepare, 100,000 rows: TRL {trl['seconds']['prepare']:.0f} s without reading the file, raykto {raykto}: {ratio:.2f}x"
+        f"prepare, 100,000 rows: TRL {trl['seconds']['prepare']:.0f} s without reading the file, "
+        f"raykto {raykto}: {ratio:.2f}x"
     )
 
 

@@ -32,7 +32,7 @@ def train_in_subprocess(objective: str, options: dict[str, Any]) -> dict[str, An
                 raise
         reply = json.loads(exchange.read_text())
     if "result" in reply:
-        return reply["result"]  # type: ignore[no-any-return]
+        return reply["result"]
     message = reply.get("message", f"The job ended with status {job.returncode}.")
     raise (UsageError if reply.get("status") == 2 else RunError)(
         message.removeprefix("error: ").removeprefix("failed: ")

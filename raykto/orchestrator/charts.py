@@ -40,7 +40,8 @@ class _Axes:
         key = " ".join(f'<span style="color:{_colour(name)}">■ {escape(name)}</span>' for name in names)
         return (
             f"<figure><figcaption><b>{escape(title)}</b> {key}</figcaption>"
-            f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{escape(title)}">{grid}{ticks}{marks}</svg></figure>'
+            f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{escape(title)}">'
+            f"{grid}{ticks}{marks}</svg></figure>"
         )
 
 

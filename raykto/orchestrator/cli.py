@@ -99,6 +99,7 @@ def _leave(status: int) -> NoReturn:
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     status, message = outcome(lambda: _dispatch(sys.argv[1:] if arguments is None else arguments))
     if message:
         print(message, file=sys.stderr)

@@ -70,7 +70,8 @@ def connected(verbose: bool) -> Iterator[None]:
     with ExitStack() as stack:
         if is_private():
             folder = tempfile.mkdtemp(prefix="raykto-", dir="/tmp")  # short, as it holds Unix sockets
-            stack.callback(lambda: verbose or shutil.rmtree(folder, ignore_errors=True))
+            if not verbose:  # Ray's logs are in it
+                stack.callback(shutil.rmtree, folder, ignore_errors=True)
             stack.callback(ray.shutdown, wait_for_processes=True)
             # Even without a dashboard, Ray starts its usage module, which asks cloud metadata addresses.
             with mock.patch.object(Node, "start_api_server"):

@@ -23,7 +23,7 @@ class Request:
 
     def as_dict(self) -> dict[str, Any]:
         """In the form of a YAML file, which reruns the job."""
-        return yaml.safe_load(yaml.safe_dump(asdict(self.config) | asdict(self.objective), sort_keys=False))  # type: ignore[no-any-return]
+        return yaml.safe_load(yaml.safe_dump(asdict(self.config) | asdict(self.objective), sort_keys=False))
 
     def settings(self, free_too: bool = False) -> dict[str, Any]:
         """By dotted name, the options that decide the result."""

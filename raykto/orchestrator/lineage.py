@@ -71,7 +71,8 @@ def model_card(request: Request, inputs: Inputs, result: dict[str, Any]) -> str:
     figures = {name: f"{value:.4g}" for name, value in (result.get("evaluation") or {}).items() if name != "step"}
     rows = "\n".join(f"| {name} | {value} |" for name, value in (settings | figures).items())
     return (
-        f"---\n{yaml.safe_dump(front)}---\n\n# {base.name.rsplit('/', 1)[-1]}, trained with {objective.name.upper()}\n\n"
+        f"---\n{yaml.safe_dump(front)}---\n\n"
+        f"# {base.name.rsplit('/', 1)[-1]}, trained with {objective.name.upper()}\n\n"
         f"Trained with raykto {__version__} for {result['steps']:,} steps on {result['rows']['kept']:,} examples.\n\n"
         f"| setting or figure | value |\n|---|---|\n{rows}\n"
     )

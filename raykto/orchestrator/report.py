@@ -65,7 +65,7 @@ def _held_out(data: Data, rewards: list[float], tokenizer: TokenizerSpec, with_t
             line += [_ending(prompt), answer[:500]]
         lines.append(line)
     header = ["row", "label", "reward", *(["prompt", "answer"] if with_text else [])]
-    intro = "<h2>Rows the model disagrees with</h2><p>Their rewards lie furthest on the other label's side: check their labels.</p>"
+    intro = "<h2>Rows the model disagrees with</h2><p>Their rewards suit the other label best: check them.</p>"
     return chart, intro + _table(header, lines) if lines else ""
 
 

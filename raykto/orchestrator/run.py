@@ -33,11 +33,20 @@ class Run:
         self._state = self.output.earlier_run(request.settings(), inputs.contents)
         earlier = self.output.read("result.json") or {}
         self.succeeded = earlier.get("status") == "succeeded"
-        self.result: dict[str, Any] = earlier if self.succeeded else {
-            "status": "failed", "steps": earlier.get("steps", 0), "mlflow_run_id": earlier.get("mlflow_run_id"),
-            "output": str(folder), "rows": {"read": 0, "kept": 0}, "warnings": {},
-            "stages": {name: {"seconds": 0.0, "cached": False} for name in ("prepare", "reference")} | {"train": {"seconds": 0.0}},
-        }  # fmt: skip
+        self.result: dict[str, Any] = (
+            earlier
+            if self.succeeded
+            else {
+                "status": "failed",
+                "steps": earlier.get("steps", 0),
+                "mlflow_run_id": earlier.get("mlflow_run_id"),
+                "output": str(folder),
+                "rows": {"read": 0, "kept": 0},
+                "warnings": {},
+                "stages": {name: {"seconds": 0.0, "cached": False} for name in ("prepare", "reference")}
+                | {"train": {"seconds": 0.0}},
+            }
+        )
         self.trials: list[Run] = []
         self.is_training = self._ended = False
         self._tracker: Tracker | None = None
@@ -61,7 +70,7 @@ class Run:
             assert self._state
             config, folder = self.request.config.mlflow, self.output.folder
             name = folder.name if self.parent else config.run_name or folder.name
-            self._tracker = Tracker(config, self._state["uid"], name, self.parent and self.parent.tracker)
+            self._tracker = Tracker(config, self._state["uid"], name, self.parent.tracker if self.parent else None)
         return self._tracker
 
     @contextmanager

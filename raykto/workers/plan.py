@@ -54,7 +54,7 @@ def select_rows(index: Array, among: Array, objective: Objective) -> Array:
     if objective.answers == 1:
         return np.flatnonzero(among & (index["length"] > 0) & np.isin(index["kind"], objective.kinds))[:, None]
     rows = np.flatnonzero(among).reshape(-1, objective.answers)
-    return rows[(index["length"][rows] > 0).all(axis=1)]  # type: ignore[no-any-return]
+    return rows[(index["length"][rows] > 0).all(axis=1)]
 
 
 def build_plan(index: Array, rows: Array, objective: Objective, store: TokenStore, max_length: int) -> Plan:

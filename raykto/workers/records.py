@@ -105,7 +105,7 @@ class TokenColumn:
         self._values, self._offsets = array.values.to_numpy(), array.offsets.to_numpy()
 
     def __getitem__(self, row: int) -> Array:
-        return self._values[self._offsets[row] : self._offsets[row + 1]]  # type: ignore[no-any-return]
+        return self._values[self._offsets[row] : self._offsets[row + 1]]
 
 
 def serialize(table: pa.Table, compression: str | None = None) -> pa.Buffer:

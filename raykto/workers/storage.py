@@ -23,7 +23,7 @@ def _connect(root: str) -> tuple[Any, str]:
     if "://" not in root:
         return fs.LocalFileSystem(), root
     if root.split("://")[0] in ("s3", "gs", "gcs", "hdfs", "abfs", "abfss"):
-        return fs.FileSystem.from_uri(root)  # type: ignore[no-any-return]
+        return fs.FileSystem.from_uri(root)
     import fsspec
 
     filesystem, path = fsspec.url_to_fs(root)

@@ -50,7 +50,7 @@ class TokenStore:
 
     def id(self, row: int) -> str | None:
         shard = self._shard_of(row)
-        return self.table(shard)["id"][row - int(self._starts[shard])].as_py()  # type: ignore[no-any-return]
+        return self.table(shard)["id"][row - int(self._starts[shard])].as_py()
 
     def _shard_of(self, row: int) -> int:
         return int(self._starts.searchsorted(row, side="right")) - 1

@@ -65,6 +65,8 @@ SAVED = {
     "excel.csv": "\ufeff" + as_csv(ROWS, delimiter=";").replace("\n", "\r\n"),
     "tabs.tsv": as_csv(ROWS, delimiter="\t"),
     "headers.csv": as_csv(ROWS, [" Prompt", "COMPLETION ", "Label"]),
+    "spaced.csv": "prompt, completion, label\n"
+    + "".join(as_csv([row], quoting=csv.QUOTE_ALL).partition("\n")[2].replace('","', '", "') for row in ROWS),
     "title.csv": "Feedback, March,,\n\nsep=,\n" + as_csv(ROWS) + ",,\n\n",
 }
 
@@ -156,15 +158,27 @@ LAYOUTS = {
     "paired": [{"prompt": CONTEXT, "chosen": GOOD, "rejected": BAD}],
     "paired, text answers": [{"prompt": CONTEXT, "chosen": "good", "rejected": "bad"}],
     "implicit": [{"chosen": CONTEXT + GOOD, "rejected": CONTEXT + BAD}],
-    "prompt repeated as text": [{"prompt": "why", "chosen": CONTEXT + GOOD, "rejected": CONTEXT + BAD, "messages": CONTEXT + GOOD}],
+    "prompt repeated as text": [
+        {"prompt": "why", "chosen": CONTEXT + GOOD, "rejected": CONTEXT + BAD, "messages": CONTEXT + GOOD}
+    ],
     "prompt repeated": [{"prompt": CONTEXT, "chosen": CONTEXT + GOOD, "rejected": CONTEXT + BAD}],
     "messages": [{"messages": CONTEXT + GOOD, "label": "👍"}, {"messages": CONTEXT + BAD, "label": "No"}],
-    "sharegpt": [{"system": "be good", "conversations": [*SHAREGPT, {"from": "gpt", "value": text}], "kto_tag": text == "good"} for text in ("good", "bad")],
-    "sharegpt pairs": [{"system": "be good", "conversations": SHAREGPT, "chosen": {"from": "gpt", "value": "good"}, "rejected": {"from": "gpt", "value": "bad"}}],
+    "sharegpt": [
+        {"system": "be good", "conversations": [*SHAREGPT, {"from": "gpt", "value": text}], "kto_tag": text == "good"}
+        for text in ("good", "bad")
+    ],
+    "sharegpt pairs": [
+        {
+            "system": "be good",
+            "conversations": SHAREGPT,
+            "chosen": {"from": "gpt", "value": "good"},
+            "rejected": {"from": "gpt", "value": "bad"},
+        }
+    ],
     "alpaca": [ALPACA | {"output": "good", "label": 1}, ALPACA | {"output": "bad", "label": -1}],
     "alpaca pairs": [ALPACA | {"chosen": "good", "rejected": "bad"}],
     "openai": [{"input": {"messages": CONTEXT, "tools": []}, "preferred_output": GOOD, "non_preferred_output": BAD}],
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -212,7 +226,10 @@ REFUSED = {
     "label": ([ROWS[0], ROWS[1] | {"label": 0.5, "id": "x7"}], "rows.jsonl, line 2 (id x7): the label 0.5"),
     "null label": ([ROWS[0], ROWS[1] | {"label": None}], "line 2: the label null"),
     "missing key": ([ROWS[0], {"prompt": "a", "label": 1}], "line 2: it has no `completion`"),
-    "no label": ([{"prompt": "a", "completion": "b", "vote": 1}], "Columns found: prompt, completion, vote. Name the right one with --columns.label"),
+    "no label": (
+        [{"prompt": "a", "completion": "b", "vote": 1}],
+        "Columns found: prompt, completion, vote. Name the right one with --columns.label",
+    ),
     "unknown": ([{"q": "a", "a": "b"}], "Columns found: q, a"),
     "answers without a prompt": ([{"question": "why", "chosen": "The dog", "rejected": "The cat"}], "--columns.prompt"),
     "two layouts": ([ROWS[0] | {"chosen": "a", "rejected": "b"}], "both pairs and labelled"),
@@ -221,14 +238,17 @@ REFUSED = {
     "empty": ("", "has no rows"),
     "latin-1": (as_jsonl(ROWS[:1]).encode("cp1252"), "--encoding"),
     "utf-16": (as_jsonl(ROWS).encode("utf-16"), "--encoding"),
-    "half an emoji": ('{"prompt": "\\ud83d", "completion": "b", "label": 1}', "line 1: it holds half of a surrogate pair"),
+    "half an emoji": (
+        '{"prompt": "\\ud83d", "completion": "b", "label": 1}',
+        "line 1: it holds half of a surrogate pair",
+    ),
     "image part": ([ROWS[0] | {"prompt": user([{"type": "image_url", "image_url": {}}])}], "text only"),
     "image column": ([ROWS[0] | {"images": ["a.png"]}], "text only"),
     "role": ([ROWS[0] | {"prompt": [{"role": "narrator", "content": "a"}]}], "the role 'narrator'"),
     "no answer": ([{"messages": user("a"), "label": 1}], "does not end with an assistant turn"),
     "deep": (as_jsonl(ROWS) + "[" * 100_000, "line 4: it is nested deeper"),
     "deep tools": ([ROWS[0] | {"tools": json.loads("[" * 150 + "]" * 150)}], "line 1: it is nested deeper"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("case", REFUSED)

@@ -4,7 +4,9 @@ import json
 import shutil
 import subprocess
 from pathlib import Path
+from unittest import mock
 
+import huggingface_hub
 import mlflow
 import numpy as np
 import pyarrow as pa
@@ -147,6 +149,16 @@ def test_two_workers_give_the_same_run_from_the_cache_and_text_can_stay_out_of_m
     assert not [path for path in stored if b"secret-words" in path.read_bytes() or b"id row-" in path.read_bytes()]
     mlflow.set_tracking_uri(private["mlflow.tracking_uri"])
     assert mlflow.transformers.load_model("models:/aligned/1")("why", max_new_tokens=2)
+
+
+def test_the_model_is_pushed_to_the_hub_once(raykto, submitted, tmp_path, monkeypatch):
+    """Uploads are out of reach here, so the Hub's client is a stand-in with the real one's signatures."""
+    hub, output = mock.create_autospec(huggingface_hub.HfApi), shutil.copytree(submitted[0], tmp_path / "out")
+    monkeypatch.setattr(huggingface_hub, "HfApi", hub)
+    for _ in range(2):
+        assert raykto("kto", "--config", output / "config.yaml", "--output", output, "--push_to_hub", "org/m")[0] == 0
+    hub.return_value.create_repo.assert_called_once_with("org/m", private=True, exist_ok=True)
+    hub.return_value.upload_folder.assert_called_once_with(repo_id="org/m", folder_path=output / "model")
 
 
 def test_more_workers_than_the_cluster_can_hold(raykto, options, tmp_path):

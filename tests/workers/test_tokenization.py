@@ -20,12 +20,32 @@ from tests.support.tiny import assistant, user
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"
 WORKLOADS = Path(__file__).parents[3] / "shared/data/workloads"
 TALK = [{"role": "system", "content": "be good"}, *user("why"), *assistant("first answer"), *user("what")]
-WEATHER = {"type": "function", "function": {"name": "weather", "description": "d", "parameters": {"type": "object", "properties": {"city": {"type": "string", "description": "c"}}}}}  # fmt: skip
-CLOCK = {"type": "function", "function": {"name": "clock", "description": "e", "parameters": {"type": "object", "properties": {"zone": {"type": "integer", "description": "z"}}}}}  # fmt: skip
+WEATHER = {
+    "type": "function",
+    "function": {
+        "name": "weather",
+        "description": "d",
+        "parameters": {"type": "object", "properties": {"city": {"type": "string", "description": "c"}}},
+    },
+}
+CLOCK = {
+    "type": "function",
+    "function": {
+        "name": "clock",
+        "description": "e",
+        "parameters": {"type": "object", "properties": {"zone": {"type": "integer", "description": "z"}}},
+    },
+}
 
 
 def call(name, arguments):
-    return [{"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": {"name": name, "arguments": arguments}}]}]  # fmt: skip
+    return [
+        {
+            "role": "assistant",
+            "content": "",
+            "tool_calls": [{"type": "function", "function": {"name": name, "arguments": arguments}}],
+        }
+    ]
 
 
 def with_template(folder, name):

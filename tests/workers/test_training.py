@@ -87,7 +87,19 @@ ARRANGEMENTS = {
     "ddp, small micro-batches, checkpointing": {"budget": 30, "checkpointing": True},
     "fsdp, uneven micro-batches, checkpointing": {"budget": 60, "checkpointing": True, "sharded": True},
 }
-VARIANTS = ["kto", "one label", "batch 1 per worker", "fewer rows than workers", "apo", "lora", "unshared", "experts", "dpo", "tpo", "sft"]  # fmt: skip
+VARIANTS = [
+    "kto",
+    "one label",
+    "batch 1 per worker",
+    "fewer rows than workers",
+    "apo",
+    "lora",
+    "unshared",
+    "experts",
+    "dpo",
+    "tpo",
+    "sft",
+]
 
 
 def arranged(job, name, **fit):

@@ -119,7 +119,10 @@ def _table(stream: TextIO, file: Location, delimiters: str, known: set[str]) -> 
     ]
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise UsageError(f"{file}, line {skipped + 1}: two columns are named `{repeated[0]}`.")
-    reader, line = csv.reader(chain(first[skipped + 1 :], lines), delimiter=delimiter, strict=True), skipped + 2
+    # A space after a delimiter belongs to the text, unless the header is written that way too.
+    spaced = first[skipped].count(delimiter) == first[skipped].count(f"{delimiter} ") > 0
+    rest, line = chain(first[skipped + 1 :], lines), skipped + 2
+    reader = csv.reader(rest, delimiter=delimiter, strict=True, skipinitialspace=spaced)
     needed = max((at + 1 for at, name in enumerate(names) if name), default=0)
     try:
         for cells in reader:
@@ -168,7 +171,7 @@ def read_file(file: Location, encoding: str, known: set[str]) -> tuple[str, Rows
         return "row", _parquet(file)
     with _text(file, encoding) as stream:
         opening = stream.read(1 << 16).lstrip()
-    if "\0" in opening[:200]:
+    if opening[:40].count("\0") > 10:
         raise UsageError(f"{file} is not {encoding} text. Name its encoding, such as --encoding utf-16-le.")
     first_line = opening.partition("\n")[0].strip()
     one_line_array = opening.startswith("[") and suffix not in (".csv", ".tsv") and "\n" not in opening.rstrip()

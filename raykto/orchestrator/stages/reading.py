@@ -1,4 +1,4 @@
-"""Checks every row of a source, and cuts the good ones into RECORDS shards. It runs on the driver, before Ray starts."""
+"""Checks every row of a source, and cuts the good ones into RECORDS shards. Runs on the driver, before Ray starts."""
 
 import json
 from collections.abc import Iterator

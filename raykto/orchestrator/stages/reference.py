@@ -97,7 +97,7 @@ class Reference:
         return logps
 
     def missing(self, engine: Engine) -> Array:
-        return self.wanted[np.isnan(self._cached(engine))]  # type: ignore[no-any-return]
+        return self.wanted[np.isnan(self._cached(engine))]
 
     def reject(self, engine: Engine, error: Exception) -> None:
         """Pass on to the next engine, or raise where there is none. Disagreement is remembered for later runs."""
@@ -158,7 +158,7 @@ class Reference:
 
     def _torch_scores(self, slots: Array) -> Array:
         with self._pool("torch", 1) as pool:
-            return next(pool.score([slots]))[1]  # type: ignore[no-any-return]
+            return next(pool.score([slots]))[1]
 
     def _compare(self, slots: Array, logps: Array, expected: Array, whose: str) -> None:
         if gap := disagreement(logps, expected, slots["scored"], self._footprint.precision):

@@ -54,7 +54,8 @@ class ScorerPool:
         """Yield each shard with its log-probs, as they finish."""
         import ray
 
-        waiting, idle, running = shards[::-1], list(self._actors), {}
+        waiting, idle = shards[::-1], list(self._actors)
+        running: dict[Any, tuple[Any, Array]] = {}
         while waiting or running:
             while waiting and idle:
                 actor, shard = idle.pop(), waiting.pop()

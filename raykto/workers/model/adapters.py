@@ -39,7 +39,7 @@ def new_adapter(model: Any, spec: ModelSpec, lora: Lora, seed: int) -> Any:
             )
     config = peft.LoraConfig(
         r=lora.rank,
-        lora_alpha=lora.alpha or 2 * lora.rank,  # type: ignore[arg-type]
+        lora_alpha=lora.alpha or 2 * lora.rank,
         target_modules=list(lora.targets) or _default_targets(model),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         task_type="CAUSAL_LM",

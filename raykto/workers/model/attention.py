@@ -92,7 +92,7 @@ def by_varlen(
     else:
         key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))
     queries = query[0].transpose(0, 1).contiguous()
-    return kernel(queries, key, value, query_offsets, key_offsets, longest_query, layout.longest, **options)[None]  # type: ignore[no-any-return]
+    return kernel(queries, key, value, query_offsets, key_offsets, longest_query, layout.longest, **options)[None]
 
 
 def tree_attention(

@@ -68,7 +68,7 @@ def _trial(policy: LogProbs, items: list[Item]) -> Array:
     if not policy.path.packed:
         return policy.score(items, 1 << 20)
     first = pack(items[:3], policy.device)
-    return policy([first], len(items), pack(items[3:], policy.device, first))[0].cpu().numpy()  # type: ignore[no-any-return]
+    return policy([first], len(items), pack(items[3:], policy.device, first))[0].cpu().numpy()
 
 
 def _all_agree(device: torch.device, agrees: bool) -> bool:

@@ -20,7 +20,7 @@ def _suits(x: Tensor, weight: Tensor) -> bool:
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, outside autograd."""
     if _suits(x, weight):
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")  # type: ignore[no-any-return]
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return nn.functional.linear(x, weight, bias)
 
 
@@ -51,7 +51,7 @@ class _Linear(torch.autograd.Function):
 
 def _forward(module: nn.Linear, x: Tensor) -> Tensor:
     if _suits(x, module.weight):
-        return _Linear.apply(x, module.weight, module.bias)  # type: ignore[no-any-return]
+        return _Linear.apply(x, module.weight, module.bias)
     return nn.functional.linear(x, module.weight, module.bias)
 
 

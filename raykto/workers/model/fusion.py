@@ -79,6 +79,5 @@ def compiler(fusion: Fusion) -> Callable[[Any], Any]:
 def fuse(model: nn.Module, fusion: Fusion) -> None:
     for module in model.modules():
         if type(module).__name__.endswith(("RMSNorm", "MLP")) and not hasattr(module, "experts"):
-            own = partial(type(module).forward, module)
             by_hand = _by_hand(module) if fusion == "by hand" else None
-            module.forward = by_hand or compiler(fusion)(own)
+            module.forward = by_hand or partial(compiler(fusion)(type(module).forward), module)

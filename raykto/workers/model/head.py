@@ -46,7 +46,7 @@ class Head:
     def __call__(self, hidden: Tensor, linear: Any, targets: Tensor) -> Tensor:
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else linear.weight.dtype
-        return _TargetLogProbs.apply(hidden.to(dtype), linear.weight, linear.bias, targets, self)  # type: ignore[no-any-return]
+        return _TargetLogProbs.apply(hidden.to(dtype), linear.weight, linear.bias, targets, self)
 
 
 def _blocks(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Any:

@@ -41,7 +41,7 @@ def load_weights(spec: ModelSpec, dtype: torch.dtype | str, device: torch.device
 
 def language_model(model: Any) -> nn.Module:
     """The part that text passes through before the head."""
-    return model.get_decoder() if sees_images(model.config) else model  # type: ignore[no-any-return]
+    return model.get_decoder() if sees_images(model.config) else model
 
 
 def decoder_layers(model: Any) -> list[nn.Module]:

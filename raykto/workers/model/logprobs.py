@@ -65,7 +65,7 @@ class LogProbs(nn.Module):
     def checkpoint_activations(self) -> None:
         """transformers' own switch works only in training mode, with dropout on."""
         for layer in decoder_layers(self.model):
-            layer.forward = partial(_recomputed, layer.forward)  # type: ignore[method-assign]
+            layer.forward = partial(_recomputed, layer.forward)
 
     def use(self, path: Path, scale: float = 1.0, cap: float | None = None) -> None:
         self.path, self.head = path, Head(scale, cap, compiler(path.fusion))
@@ -147,4 +147,4 @@ class LogProbs(nn.Module):
                 )  # fmt: skip
         finally:
             use_attention(self.model, TREE if self.path.packed else self.own_attention)
-        return answer[0, len(prompt) :].tolist()  # type: ignore[no-any-return]
+        return answer[0, len(prompt) :].tolist()

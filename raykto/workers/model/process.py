@@ -9,7 +9,7 @@ def set_up(threads: int) -> None:
     from transformers.utils import logging
 
     torch.set_num_threads(threads)
-    logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    logging.disable_progress_bar()
 
 
 def frozen_dtype(precision: Precision) -> torch.dtype:

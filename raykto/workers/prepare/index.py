@@ -34,4 +34,4 @@ def held_out(index: Array, fraction: float, by_group: bool) -> Array:
     if len(distinct) < 2:
         raise UsageError(f"--eval_fraction needs at least two distinct {'groups' if by_group else 'prompts'}.")
     count = min(max(1, round(fraction * len(distinct))), len(distinct) - 1)
-    return units >= distinct[-count]  # type: ignore[no-any-return]
+    return units >= distinct[-count]

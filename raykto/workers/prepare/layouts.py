@@ -244,7 +244,7 @@ def _separate_prompt(record: Record, implicit: bool) -> None:
             if not shared:
                 raise BrokenRow("`chosen` and `rejected` do not start with the same prompt")
             record.prompt, record.transcript = shared, True
-            record.answers = [(kind, answer[len(shared) :]) for kind, answer in record.answers]  # type: ignore[misc]
+            record.answers = [(kind, answer[len(shared) :]) for kind, answer in record.answers]
         return
     turns = [chat.as_turns(answer, "assistant") for answer in answers]
     prompt = [] if implicit else chat.as_turns(record.prompt, "user")

@@ -34,7 +34,7 @@ def deal(prompts: Array, answers: Array) -> Array:
             order += range(next_row[prompt], next_row[prompt] + count)
             next_row[prompt] += count
         remaining -= size
-    return by_content[order]  # type: ignore[no-any-return]
+    return by_content[order]
 
 
 def _take_pressing(largest: list[tuple[int, int]], left: list[int], size: int, remaining: int) -> dict[int, int]:

@@ -101,7 +101,7 @@ class Tokenizer:
         return results
 
     def prompt_ids(self, prompt: str) -> Array:
-        return next(self._encode([self._render(Record(prompt))]))[0]  # type: ignore[no-any-return]
+        return next(self._encode([self._render(Record(prompt))]))[0]
 
     def form(self, record: Record) -> Form:
         if record.tokens is not None:

@@ -103,7 +103,7 @@ class Checkpoints:
         for step in reversed(self._policy.gathered(self._steps())[0]):
             if manifest := self.whole(step):
                 self.restore(step, manifest)
-                return manifest["state"]  # type: ignore[no-any-return]
+                return manifest["state"]
         return None
 
     @torch.no_grad()

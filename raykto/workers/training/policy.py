@@ -66,7 +66,7 @@ class Policy:
 
     def accumulating(self, more_to_come: bool) -> AbstractContextManager[Any]:
         """FSDP reduces every micro-batch, or each worker would hold whole gradients."""
-        return self.module.no_sync() if more_to_come and self.module is not self.logprobs else nullcontext()  # type: ignore[operator,no-any-return]
+        return self.module.no_sync() if more_to_come and self.module is not self.logprobs else nullcontext()  # type: ignore[operator]
 
     def total(self, tensor: Tensor) -> Tensor:
         if self.workers > 1:

@@ -121,7 +121,7 @@ class Session:
     def _finish(self) -> None:
         job, progress, best = self.job, self._progress, self._best()
         prompts = [self._tokenizer.decode(prompt, skip_special_tokens=True) for prompt in job.sample_prompts]
-        rows = zip(prompts, progress.answers_before, self._answer_samples(), strict=True)
+        rows = zip(job.config.sample_prompts or prompts, progress.answers_before, self._answer_samples(), strict=True)
         samples = [dict(zip(("prompt", "before", "after"), row, strict=True)) for row in rows]
         export(self.policy, job, job.output / "model", self._tokenizer)
         if best and best != len(progress.steps) and (manifest := self._checkpoints.whole(best)):

@@ -72,7 +72,7 @@ class Step:
         return self._evened(self._policy.logprobs.passes(items, self._job.fit.budget), least=1)
 
     def backward(self) -> tuple[Tensor, float]:
-        """Accumulate gradients. Return the log-probs of all the step's sequences, and the router's share of the loss."""
+        """Accumulate gradients. Return the log-probs of the step's sequences, and the router's part of the loss."""
         policy, mismatched = self._policy, slice(self._plan.trained, None)
         partnered = self._slots.shape[1] > self._plan.trained
         # Every backward pass needs all mismatched scores. The first micro-batch gets its own from the prompts that

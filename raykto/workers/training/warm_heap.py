@@ -13,7 +13,8 @@ BLOCK = 1 << 27
 @contextmanager
 def warming_heap(size: float) -> Iterator[None]:
     """Touch up to `size` bytes until the block ends. The worker's allocator keeps them for the first step."""
-    blocks, done = [], threading.Event()
+    blocks: list[np.ndarray] = []
+    done = threading.Event()
 
     def touch() -> None:
         while len(blocks) < size // BLOCK and not done.is_set():
