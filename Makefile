@@ -36,7 +36,7 @@ ifeq ($(GPU),0)
 	cp constraints.txt $(VENV)/constraints.txt
 	$(BIN)/pip install -q -c $(VENV)/constraints.txt -e .
 else
-	grep -v '^torch==' constraints.txt > $(VENV)/constraints.txt
+	grep -vE '^(torch|numpy)==' constraints.txt > $(VENV)/constraints.txt
 	$(BIN)/pip install -q -c $(VENV)/constraints.txt -e '.[vllm,qlora]'
 endif
 	touch $@

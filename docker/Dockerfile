@@ -23,7 +23,7 @@ RUN apt-get update && apt-get install -y --no-install-recommends python3-dev pyt
     && rm -rf /var/lib/apt/lists/* && userdel -r ubuntu && python3 -m venv /opt/venv
 ENV PATH=/opt/venv/bin:$PATH
 COPY . /opt/raykto
-RUN grep -v '^torch==' /opt/raykto/constraints.txt > /tmp/constraints.txt \
+RUN grep -vE '^(torch|numpy)==' /opt/raykto/constraints.txt > /tmp/constraints.txt \
     && pip install --no-cache-dir -c /tmp/constraints.txt '/opt/raykto[vllm,qlora]' \
     && /opt/raykto/docker/add-user.sh
 ENV RAY_USAGE_STATS_ENABLED=0 RAY_JOB_STOP_WAIT_TIME_S=120 MLFLOW_DISABLE_TELEMETRY=true VLLM_NO_USAGE_STATS=1
