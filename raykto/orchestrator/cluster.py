@@ -74,7 +74,9 @@ def connected(verbose: bool) -> Iterator[None]:
                 stack.callback(shutil.rmtree, folder, ignore_errors=True)
             stack.callback(ray.shutdown, wait_for_processes=True)
             # Even without a dashboard, Ray starts its usage module, which asks cloud metadata addresses.
-            with mock.patch.object(Node, "start_api_server"):
+            # The two monitors serve an autoscaler and forward logs; they only cost seconds here.
+            unwanted = ["start_api_server", "start_monitor", *([] if verbose else ["start_log_monitor"])]
+            with mock.patch.multiple(Node, **dict.fromkeys(unwanted, mock.DEFAULT)):
                 ray.init("local", include_dashboard=False, object_store_memory=1 << 29, _temp_dir=folder, **options)
         else:
             stack.callback(ray.shutdown)

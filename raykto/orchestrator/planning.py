@@ -16,7 +16,7 @@ from raykto.workers.plan import require_partners
 from raykto.workers.prepare.tokenization import Tokenizer
 from raykto.workers.records import Array
 from raykto.workers.storage import Location
-from raykto.workers.training.batches import Batches, computed_tokens, longest_example
+from raykto.workers.training.batches import Batches, longest_example
 from raykto.workers.training.job import Job
 
 
@@ -43,9 +43,6 @@ class Arrangement:
     sample_prompts: tuple[Array, ...]
 
     def job(self, request: Request, output: Location, data: Data, scores_identity: str) -> Job:
-        first = data.train.slots[Batches(len(data.train), request.config)[1], : data.train.trained]
-        tokens, shape = min(self.fit.budget, computed_tokens(first) // self.share.count), self.footprint.shape
-        optimizer = 12 * (shape.lora_parameters or shape.parameters) / (self.share.count if self.fit.sharded else 1)
         return Job(
             request.config,
             request.objective.fitted(data.train.desirable),
@@ -61,7 +58,6 @@ class Arrangement:
             self.sample_prompts,
             threads=max(1, self.share.cpus),
             gpu=bool(self.share.gpus),
-            step_memory=optimizer + tokens * self.footprint.per_token(self.fit.checkpointing) / 2,
         )
 
 

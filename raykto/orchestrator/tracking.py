@@ -67,9 +67,8 @@ class Tracker:
 
     def __init__(self, config: Mlflow, uid: str, name: str, parent: "Tracker | None" = None) -> None:
         os.environ.update(_SETTINGS | os.environ)
-        import mlflow  # here, since importing from two threads at once is not safe
-
-        self._mlflow, self._config, self._uri = mlflow, config, tracking_uri(config)
+        self._config, self._uri = config, tracking_uri(config)
+        self._mlflow: Any = None
         self._uid, self._name, self._parent = uid, name, parent
         self._client: Any = None
         self.run_id: str | None = None
@@ -83,6 +82,9 @@ class Tracker:
     def _experiment(self) -> str:
         database = Path(self._uri[10:]) if self._uri.startswith("sqlite:///") else None
         with _first_contact:
+            import mlflow  # in this thread, while the first stage starts
+
+            self._mlflow = mlflow
             if database and not database.exists():
                 _create_store(database)
             self._client = self._mlflow.MlflowClient(self._uri, self._uri)
@@ -160,14 +162,20 @@ class Tracker:
         self._calls.append(send)
 
     def tags(self, values: dict[str, Any]) -> None:
-        tags = [self._mlflow.entities.RunTag(name, redact(str(value))[:5000]) for name, value in values.items()]
-        self._calls.append(lambda: self._client.log_batch(self.run_id, tags=tags))
+        def send() -> None:
+            tags = [self._mlflow.entities.RunTag(name, redact(str(value))[:5000]) for name, value in values.items()]
+            self._client.log_batch(self.run_id, tags=tags)
+
+        self._calls.append(send)
 
     def dataset(self, name: str, digest: str, context: str) -> None:
-        entities, name = self._mlflow.entities, redact(name)
-        dataset = entities.Dataset(name[-500:], digest, "local", json.dumps({"uri": name}))
-        given = entities.DatasetInput(dataset, [entities.InputTag("mlflow.data.context", context)])
-        self._calls.append(lambda: self._client.log_inputs(self.run_id, [given]))
+        def send() -> None:
+            entities, place = self._mlflow.entities, redact(name)
+            dataset = entities.Dataset(place[-500:], digest, "local", json.dumps({"uri": place}))
+            role = entities.InputTag("mlflow.data.context", context)
+            self._client.log_inputs(self.run_id, [entities.DatasetInput(dataset, [role])])
+
+        self._calls.append(send)
 
     def text(self, name: str, content: str) -> None:
         self._calls.append(lambda: self._client.log_text(self.run_id, content, name))

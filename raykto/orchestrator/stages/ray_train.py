@@ -17,12 +17,13 @@ from raykto.orchestrator.stages.mailbox import Event, Mailbox
 from raykto.workers.errors import RunError, UsageError
 from raykto.workers.training.batches import longest_example
 from raykto.workers.training.job import Job
-from raykto.workers.training.warm_heap import warming_heap
 
 RAY_TRAIN_START_TIMEOUT = 60  # seconds that Ray Train waits for resources in each try
 
 
 def _work(settings: dict[str, Any]) -> None:
+    from raykto.workers.training.session import Session
+
     job, mailbox = ray.get(settings["job"]), settings["mailbox"]
     if shrunk := ray.get(mailbox.shrunk_fit.remote()):
         job = replace(job, fit=shrunk, ran_out_of_memory=True)
@@ -31,11 +32,7 @@ def _work(settings: dict[str, Any]) -> None:
         return bool(ray.get(mailbox.post.remote(kind, content)))
 
     try:
-        with warming_heap(job.step_memory if job.threads > 1 and not job.gpu else 0):
-            from raykto.workers.training.session import Session
-
-            session = Session(job, report)
-        session.run()
+        Session(job, report).run()
     except (UsageError, RunError) as error:  # raising these would only have Ray Train try again
         report("fatal", error)
 

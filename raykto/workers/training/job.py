@@ -29,7 +29,6 @@ class Job:
     sample_prompts: tuple[Array, ...] = ()
     threads: int = 1
     gpu: bool = False
-    step_memory: float = 0.0  # bytes that a step is sure to use besides the weights
     ran_out_of_memory: bool = False  # so `fit` has been shrunk, and overrules a checkpoint's
 
     @property
