@@ -87,7 +87,7 @@ def _local_job(bench, scratch, **options):
 
 def checkpoint(bench):
     def measure(scratch):
-        local, job = _local_job(bench, scratch, max_steps=2)
+        local, job = _local_job(bench, scratch, max_steps=2, truncation_mode="keep_end")
         saved = local.run(job, stop_after=1)["checkpoint"][0]["seconds"]
         size = sum(info.size or 0 for info in (job.output / "checkpoints").list(recursive=True).values())
         return {"gb": size / 1e9, "save_seconds": saved, "resume_seconds": local.run(job)["started"][0]["seconds"]}

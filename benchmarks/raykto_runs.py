@@ -35,7 +35,7 @@ def run_raykto(case, model, data, scratch, *extra):
     options = ["--model", model, "--data", data, "--max_length", MAX_LENGTH, "--batch_size", BATCH_SIZE]
     extra = [*extra, *(["--lora.rank", case.lora_rank] if case.lora_rank else [])]
     if case.learning_rates:  # a sweep must evaluate, which TRL's runs do not; two of its rows are enough
-        (scratch / "eval.jsonl").write_text("".join(data.read_text().splitlines(keepends=True)[:2]))
+        (scratch / "eval.jsonl").write_text("".join(sorted(data.read_text().splitlines(keepends=True), key=len)[:2]))
         extra += ["--sweep.learning_rate", *case.learning_rates, "--eval_data", scratch / "eval.jsonl", "--samples", 0]
     figures = launch(scratch, case.objective, *options, *extra)
     result = figures.pop("result")
