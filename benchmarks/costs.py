@@ -81,7 +81,7 @@ def _local_job(bench, scratch, **options):
     from tests.support import local
 
     SMALL.write_data(bench.workloads, scratch / "data.jsonl")
-    job = local.make_job(scratch, "sft", model=MODEL, data=str(scratch / "data.jsonl"), max_length=128, **options)
+    job = local.make_job(scratch, model=MODEL, data=str(scratch / "data.jsonl"), max_length=32, **options)
     return local, replace(job, threads=os.cpu_count())
 
 

@@ -33,6 +33,8 @@ class Data:
 def _nothing_left(index: Array, what: str, request: Request) -> UsageError:
     dropped, blank = (int((index["fate"] == fate).sum()) for fate in (Fate.DROPPED, Fate.BLANK))
     advice = " Raise --max_length, or give --truncation_mode keep_completion." if dropped else ""
+    if request.objective.kinds and (unused := int((~np.isin(index["kind"], request.objective.kinds)).sum())):
+        advice += f" {unused} have a label that it does not train on."
     return UsageError(
         f"No {what} example is left for {request.objective.name}: of {len(index)} usable answers, {dropped} do not "
         f"fit in {request.config.max_length} tokens and {blank} are blank.{advice}"
