@@ -1,4 +1,6 @@
 import logging
+import os
+from unittest import mock
 
 import pytest
 
@@ -19,7 +21,8 @@ def raykto(capsys):
 
     def call(*arguments):
         capsys.readouterr()
-        status, message = cli.outcome(lambda: cli._dispatch(list(map(str, arguments))))
+        with mock.patch.dict(os.environ):  # a job sets variables, such as a private cluster's token
+            status, message = cli.outcome(lambda: cli._dispatch(list(map(str, arguments))))
         logs.log.handlers = [logging.NullHandler()]
         return status, capsys.readouterr().out, message
 
