@@ -130,9 +130,8 @@ def engines(bench):
         figures = {}
         for engine, python in (("torch", sys.executable), ("vllm", VLLM_PYTHON)):
             command = [python, "-m", "benchmarks.engine_side", engine, scratch / "data.jsonl"]
-            figures[engine] = json.loads(
-                subprocess.run(command, capture_output=True, check=True).stdout.splitlines()[-1]
-            )
+            lines = subprocess.run(command, capture_output=True, check=True).stdout.splitlines()
+            figures[engine] = json.loads(next(line for line in lines if b"score_seconds" in line))  # vLLM logs here too
         return figures
 
     show(bench, "engines", measure)
