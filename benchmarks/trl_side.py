@@ -78,6 +78,8 @@ def build_trainer(spec, seconds):
 
 def main(spec):
     seconds = {"prepare": 0.0, "reference": 0.0, "train": 0.0}
+    if spec.get("in_order"):
+        datasets.Dataset.shuffle = lambda dataset, **_: dataset
     trainer = build_trainer(spec, seconds)
     report = {"version": trl.__version__, "seconds": seconds, "rows": len(trainer.train_dataset)}
     if not spec.get("prepare_only"):
