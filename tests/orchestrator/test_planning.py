@@ -6,6 +6,7 @@ import pytest
 from raykto.orchestrator.resources import Device, Nodes, Resources
 from raykto.orchestrator.stages.mailbox import Mailbox
 from raykto.orchestrator.stages.reference import Reference
+from raykto.workers import config
 from raykto.workers.config import Config
 from raykto.workers.errors import ReferenceMismatch, UsageError
 from raykto.workers.model.memory import Fit, Footprint, choose_fit
@@ -35,14 +36,18 @@ def test_what_fits_is_chosen_by_itself():
 
 
 def test_running_out_of_memory_shrinks_then_says_what_to_change():
-    mailbox, tried = Mailbox(Fit(4096, False, False), longest=1500), []
-    for _ in range(4):
+    mailbox, tried = Mailbox(Fit(4096, False, False), longest=1500, may_shard=True), []
+    for _ in range(5):
         mailbox.failed(["OutOfMemoryError: CUDA out of memory"])
-        tried.append((mailbox.shrunk_fit().budget, mailbox.shrunk_fit().checkpointing))
+        tried.append(mailbox.shrunk_fit())
     kind, error = mailbox.collect(False)[-1]
-    assert (
-        tried[:3] == [(2048, False), (1500, False), (1500, True)] and kind == "fatal" and "--max_length" in str(error)
-    )
+    assert tried[:4] == [
+        Fit(2048, False, False),
+        Fit(1500, False, False),
+        Fit(1500, True, False),
+        Fit(1500, True, True),
+    ]
+    assert kind == "fatal" and "--max_length" in str(error)
 
 
 def gpus(count, vllm=True):
@@ -62,9 +67,10 @@ def test_workers_divide_the_cluster():
         growing.trainers(Config(workers=33))
 
 
-def reference_stage(shape, resources, quantize=False):
+def reference_stage(shape, resources, quantize=False, adapter=None, **options):
     inputs = SimpleNamespace(
-        request=SimpleNamespace(config=Config()), reference=SimpleNamespace(spec=ModelSpec("m", quantize=quantize))
+        request=SimpleNamespace(config=Config(**options)),
+        reference=SimpleNamespace(spec=ModelSpec("m", adapter=adapter, quantize=quantize)),
     )
     data = SimpleNamespace(train=SimpleNamespace(slots=np.zeros((1, 2), SLOT)), held_out=None)
     return Reference(inputs, data, np.arange(1), resources, Footprint(shape, "bf16", quantize))
@@ -81,6 +87,16 @@ def test_the_engine_and_its_gpus_follow_the_model():
     assert large.engines == ["vllm"] and (large.share("vllm").count, large.share("vllm").gpus) == (8, 4)
     with pytest.raises(UsageError, match="--reference.engine vllm"):
         reference_stage(LARGE, gpus(32, vllm=False))
+
+
+def test_vllm_is_passed_over_where_it_would_score_another_model():
+    longrope = Shape(**vars(SMALL) | {"rotary_switch": 4096})
+    assert (
+        reference_stage(longrope, gpus(8)).engines == reference_stage(SMALL, gpus(8), adapter="a").engines == ["torch"]
+    )
+    assert reference_stage(longrope, gpus(8), max_length=4095).engines == ["vllm", "torch"]
+    with pytest.raises(UsageError, match="rotary"):
+        reference_stage(longrope, gpus(8), reference=config.Reference(engine="vllm"))
 
 
 @pytest.mark.parametrize(("vocabulary", "memory"), [(32_000, 24e9), (262_144, 24e9), (151_936, H100)])

@@ -1,4 +1,5 @@
 import copy
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -90,6 +91,18 @@ def test_bf16_keeps_fp32_master_weights_and_stays_near_fp32(family, feedback, tm
     )
     before, after = (load_file(f"{place}/model.safetensors") for place in (folder, jobs[0].output / "model"))
     assert 0 < max((after[name] - before[name]).abs().max() for name in before) < 3e-6
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_experts_multiply_in_bf16_too(family, feedback, tmp_path):
+    folder = tiny.save_model(tmp_path / "model", family, **FAMILIES[family][1])
+    job = local.make_job(tmp_path, model=folder, data=feedback, precision="bf16", checkpointing=True)
+    policy = Policy(job)
+    with mock.patch("torch.nn.functional.grouped_mm", wraps=torch.nn.functional.grouped_mm) as product:
+        Step(policy, job, job.train, np.arange(8)).backward()
+    assert {call.args[1].dtype for call in product.call_args_list} == {torch.bfloat16}
+    experts = [each for name, each in policy.trainable() if "experts" in name]
+    assert experts and all(each.grad.dtype == torch.float32 and each.grad.any() for each in experts)
 
 
 def test_the_comparison_alone_catches_a_model_that_cannot_be_packed(monkeypatch):

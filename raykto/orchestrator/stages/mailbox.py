@@ -11,9 +11,9 @@ _OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|low on memory|can't allo
 
 
 class Mailbox:
-    def __init__(self, fit: Fit, longest: int) -> None:
+    def __init__(self, fit: Fit, longest: int, may_shard: bool) -> None:
         self._fit: Fit | None = None
-        self._planned, self._longest = fit, longest
+        self._planned, self._longest, self._may_shard = fit, longest, may_shard
         self._events: list[Event] = []
         self._stopping = False
 
@@ -35,12 +35,10 @@ class Mailbox:
             self.post("fatal", RunError("The disk is full. Make room, then run the same command again."))
         elif not _OUT_OF_MEMORY.search(text):
             self.post("restarting", "A training worker failed: " + text.strip().splitlines()[-1][:300])
-        elif smaller := (self._fit or self._planned).smaller(self._longest):
+        elif smaller := (self._fit or self._planned).smaller(self._longest, self._may_shard):
             self._fit = smaller
-            redo = " and activation checkpointing" if smaller.checkpointing else ""
+            redo = ", activation checkpointing" * smaller.checkpointing + ", FSDP2" * smaller.sharded
             self.post("restarting", f"Out of memory; going on with micro-batches of {smaller.budget:,} tokens{redo}.")
         else:
-            advice = (
-                "Lower --max_length, train an adapter (--lora.rank 16), or give --sharding fsdp with more --workers."
-            )
+            advice = "Lower --max_length, train an adapter (--lora.rank 16), or shard over more --workers."
             self.post("fatal", RunError(f"Out of memory with one example per micro-batch. {advice}"))

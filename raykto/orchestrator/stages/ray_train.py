@@ -15,6 +15,7 @@ from raykto.orchestrator.resources import Share
 from raykto.orchestrator.stages.lean_trainer import LeanTrainer
 from raykto.orchestrator.stages.mailbox import Event, Mailbox
 from raykto.workers.errors import RunError, UsageError
+from raykto.workers.model.memory import may_shard
 from raykto.workers.training.batches import longest_example
 from raykto.workers.training.job import Job
 
@@ -51,7 +52,8 @@ class Training:
     def __init__(self, job: Job, share: Share) -> None:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         mailbox: Any = ray.remote(num_cpus=0, scheduling_strategy=here)(Mailbox)
-        self._mailbox = mailbox.remote(job.fit, longest_example(job.train.slots[:, : job.train.trained]))
+        longest = longest_example(job.train.slots[:, : job.train.trained])
+        self._mailbox = mailbox.remote(job.fit, longest, may_shard(job.config, share.count))
         self._scratch = job.output / ".ray-train"
         self._error: BaseException | None = None
         trainer = LeanTrainer(

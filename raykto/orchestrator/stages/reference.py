@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -50,23 +51,29 @@ class Reference:
         self.wanted = slots[np.unique(score_keys(slots), return_index=True)[1]]
         self.engines, self.busy_seconds = self._engines(), 0.0
 
+    def _vllm_obstacle(self) -> str | None:
+        model, switch = self._inputs.reference.spec, self._footprint.shape.rotary_switch
+        if model.quantize:
+            return "vLLM would not score with the policy's 4-bit weights"
+        if model.adapter and self._footprint.precision == "bf16":
+            return "vLLM would merge the adapter into bf16 weights, which rounds most of it away"
+        if switch is not None and self._config.max_length >= switch:
+            return f"With --max_length above {switch - 1}, vLLM would give short sequences the long rotary frequencies"
+        return None if self._resources.device.vllm else "vLLM is not installed on the cluster (raykto[vllm])"
+
     def _engines(self) -> list[Engine]:
         """In the order to try them."""
-        asked, quantized = self._config.reference.engine, self._inputs.reference.spec.quantize
-        if asked == "vllm" and quantized:
-            raise UsageError("vLLM would not score with the policy's 4-bit weights. Give --reference.engine torch.")
-        if asked == "vllm" and not self._resources.device.vllm:
-            raise UsageError(
-                "vLLM is not installed on the cluster. Install raykto[vllm], or give --reference.engine torch."
-            )
+        asked, obstacle = self._config.reference.engine, self._vllm_obstacle()
+        if asked == "vllm" and obstacle:
+            raise UsageError(f"{obstacle}. Give --reference.engine torch.")
         engines: list[Engine] = [asked] if asked != "auto" else ["torch"]
-        if asked == "auto" and self._resources.gpu and self._resources.device.vllm and not quantized:
+        if asked == "auto" and self._resources.gpu and not obstacle:
             engines = ["vllm", "torch"] if self._torch_fits() else ["vllm"]
         if engines == ["torch"] and not self._torch_fits():
             raise UsageError(
                 f"The torch scorer needs about {self.memory() / GB:.0f} GB on one device, and has "
-                f"{self.share('torch').memory / GB:.0f} GB. Use --reference.engine vllm, which spreads a model over "
-                "GPUs, or --lora.quantize."
+                f"{self.share('torch').memory / GB:.0f} GB. Use --lora.quantize, or --reference.engine vllm, which "
+                f"spreads a model over GPUs.{f' {obstacle}.' if obstacle else ''}"
             )
         return engines
 
@@ -116,8 +123,9 @@ class Reference:
 
     def score(self, pinned: Engine | None = None) -> Scored:
         """A run that has trained on one engine's scores is `pinned` to it."""
-        if pinned in self.engines:
-            self.engines = [pinned]
+        if pinned and pinned not in self.engines:
+            raise UsageError(f"This run has trained on {pinned}'s scores. Keep that engine, or give another --output.")
+        self.engines = [pinned] if pinned else self.engines
         if len(self.engines) > 1 and self._inputs.cache.get("rejected", self.identity(self.engines[0])):
             del self.engines[0]
         while True:
@@ -171,9 +179,10 @@ class Reference:
         progress.show(0, f"{sum(map(len, shards)):,} sequences with {engine}")
         keys = score_keys(self.wanted)
         with self._pool(engine, len(shards)) as pool:
+            first = [] if expected is None else list(pool.score(shards[:1]))
             if expected is not None:
-                self._compare(sample, next(pool.score(shards[:1]))[1][:SAMPLE], expected, engine)
-            for shard, scores in pool.score(shards):
+                self._compare(sample, first[0][1][:SAMPLE], expected, engine)
+            for shard, scores in chain(first, pool.score(shards[len(first) :])):
                 if not np.isfinite(scores).all():
                     place = self._data.place(shard["prompt_row"][~np.isfinite(scores)][0])
                     raise RunError(f"The reference model gives a score that is not finite for {place}.")

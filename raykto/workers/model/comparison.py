@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from raykto.workers.model.fusion import Fusion
+from raykto.workers.model.fusion import Fusion, compiler
 from raykto.workers.model.loading import language_model
 from raykto.workers.model.logprobs import LogProbs, Path
+from raykto.workers.model.model_config import rotary_switch
 from raykto.workers.model.packing import Item, pack
 from raykto.workers.records import Array, Sequence
 
@@ -28,12 +29,6 @@ def _trial_items(vocabulary: int) -> list[Item]:
 
     first, second = tokens(7), tokens(5)
     return list(enumerate(Sequence(prompt, tokens(6)) for prompt in (first, first, second, first, second)))
-
-
-def _rotary_depends_on_length(text: Any, max_length: int) -> bool:
-    """LongRoPE switches its frequencies by the longest sequence in a call."""
-    rope = getattr(text, "rope_parameters", None) or {}
-    return rope.get("rope_type") == "longrope" and max_length > rope.get("original_max_position_embeddings", 0)
 
 
 def _may_pack(model: Any) -> bool:
@@ -78,8 +73,20 @@ def _all_agree(device: torch.device, agrees: bool) -> bool:
     return bool(votes)
 
 
+def _has_compiler(device: torch.device) -> bool:
+    """Tried apart from the model: under FSDP, a worker that alone failed inside it would leave the others waiting."""
+    try:
+        x = torch.ones(8, device=device, requires_grad=True)
+        compiler("compiled")(lambda x: x.sin().sum())(x).backward()
+    except Exception as failure:  # such as no C compiler, or no Python headers
+        log.warning("torch.compile does not work here: %r", failure)
+        return False
+    return True
+
+
 def _fusions(policy: LogProbs, compiled: bool | None) -> list[Fusion]:
-    if compiled or (compiled is None and policy.device.type == "cuda"):
+    wanted = policy.device.type == "cuda" if compiled is None else compiled
+    if wanted and _all_agree(policy.device, _has_compiler(policy.device)):
         return ["compiled", "none"]
     return ["by hand", "none"] if policy.precision == "fp32" else ["none"]
 
@@ -87,7 +94,7 @@ def _fusions(policy: LogProbs, compiled: bool | None) -> list[Fusion]:
 def choose_path(policy: LogProbs, max_length: int, unshared: bool = False, compiled: bool | None = None) -> Path:
     model = policy.model
     items = _trial_items(model.get_input_embeddings().weight.shape[0])
-    if _rotary_depends_on_length(model.config.get_text_config(), max_length):
+    if (switch := rotary_switch(model.config)) is not None and max_length > switch:  # by a call's longest sequence
         unshared, policy.padding = True, 0.0
     policy.use(Path())
     expected = policy.score(items, 0)

@@ -1,5 +1,6 @@
 """Loads a model with its weights, or as a skeleton without them."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -69,3 +70,20 @@ def keep_residual_in_fp32(model: Any) -> None:
         if parameter.ndim == 1 and parameter.is_floating_point():
             parameter.data = parameter.data.float()
     model.get_input_embeddings().register_forward_hook(lambda module, inputs, output: output.float())
+
+
+def _with_bf16_weights(module: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
+    rounded = {name: each.bfloat16() for name, each in module.named_parameters(recurse=False)}
+    vars(module).update(rounded)  # found before the parameters of the same names
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        for name in rounded:
+            del vars(module)[name]
+
+
+def run_experts_in_bf16(model: Any) -> None:
+    """Grouped products ignore autocast, and would run at the precision of the master weights."""
+    for module in language_model(model).modules():
+        if type(module).__name__.endswith("Experts"):
+            module.forward = partial(_with_bf16_weights, module, module.forward)

@@ -19,11 +19,13 @@ class Fit:
     checkpointing: bool
     sharded: bool
 
-    def smaller(self, longest: int) -> "Fit | None":
+    def smaller(self, longest: int, may_shard: bool) -> "Fit | None":
         """The next thing to try after running out of memory."""
         if self.budget > longest:
             return replace(self, budget=max(longest, self.budget // 2))
-        return None if self.checkpointing else replace(self, checkpointing=True)
+        if not self.checkpointing:
+            return replace(self, checkpointing=True)
+        return replace(self, sharded=True) if may_shard and not self.sharded else None
 
 
 @dataclass(frozen=True)
@@ -58,16 +60,21 @@ class Footprint:
         return SLACK * (shape.layers * (4 * shape.hidden + keys) + 2 * layer if checkpointing else shape.layers * layer)
 
     def training(self, fit: Fit, workers: int, tokens: int) -> float:
-        return RUNTIME + self.state(workers if fit.sharded else 1) + tokens * self.per_token(fit.checkpointing)
+        buckets = 4 * (self.shape.lora_parameters or self.shape.parameters)  # DDP's, beside accumulating gradients
+        state = self.state(workers) if fit.sharded else self.state(1) + (buckets if workers > 1 else 0)
+        return RUNTIME + state + tokens * self.per_token(fit.checkpointing)
 
     def scoring(self, tokens: int) -> float:
         return RUNTIME + self.frozen_weights() + tokens * 2 * self.per_token(False) / self.shape.layers
 
 
+def may_shard(config: Config, workers: int) -> bool:
+    return workers > 1 and config.sharding != "ddp" and not config.lora.quantize
+
+
 def choose_fit(footprint: Footprint, config: Config, workers: int, memory: float, gpu: bool, longest: int) -> Fit:
     """The fastest arrangement that holds the longest example in `memory` bytes."""
-    shardings = {"auto": (False, True), "ddp": (False,), "fsdp": (True,)}[config.sharding]
-    shardings = shardings if workers > 1 and not footprint.quantize else (False,)
+    shardings = ((True,) if config.sharding == "fsdp" else (False, True)) if may_shard(config, workers) else (False,)
     wanted = config.activation_checkpointing
     options = [
         Fit(0, redo, sharded) for sharded in shardings for redo in ((False, True) if wanted is None else (wanted,))

@@ -42,3 +42,9 @@ def first_size(config: Any, *names: str, default: int) -> int:
 def context_length(config: Any) -> int | None:
     length = first_size(config.get_text_config(), "max_position_embeddings", "max_seq_len", "seq_length", default=0)
     return length if length > 0 else None
+
+
+def rotary_switch(config: Any) -> int | None:
+    """The length beyond which LongRoPE takes other frequencies."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    return rope.get("original_max_position_embeddings", 0) if rope.get("rope_type") == "longrope" else None

@@ -18,7 +18,7 @@ class ModelSpec:
 
 @dataclass(frozen=True)
 class Shape:
-    """The sizes that decide memory."""
+    """The sizes that decide memory and the scoring engine."""
 
     architecture: str
     parameters: int
@@ -31,3 +31,4 @@ class Shape:
     key_width: int
     mlp_width: int  # summed over the experts that one token visits
     vocabulary: int
+    rotary_switch: int | None = None

@@ -8,6 +8,7 @@ import numpy as np
 from packaging.version import Version
 
 from raykto.workers.errors import ReferenceMismatch
+from raykto.workers.model.model_config import load_config, sees_images
 from raykto.workers.records import Array, Sequence
 from raykto.workers.reference.scorer import ScorerSpec
 
@@ -54,7 +55,8 @@ class VllmScorer:
             model=_merged(spec, self._scratch.name) if spec.model.adapter else spec.model.name,
             revision=None if spec.model.adapter else spec.model.revision,
             trust_remote_code=spec.model.trust_remote_code,
-            skip_tokenizer_init=True,
+            language_model_only=True,
+            skip_tokenizer_init=not sees_images(load_config(spec.model)),  # their processors ask for it at start-up
             dtype="bfloat16" if spec.precision == "bf16" else "float32",
             max_model_len=spec.max_length + 1,  # it always generates one token
             logprobs_mode="raw_logprobs",

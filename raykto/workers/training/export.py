@@ -12,6 +12,7 @@ from transformers.utils import cached_file
 from raykto.workers.model.merging import merged_model
 from raykto.workers.storage import Location
 from raykto.workers.training.job import Job
+from raykto.workers.training.patience import however_long
 from raykto.workers.training.policy import Policy
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
@@ -45,14 +46,18 @@ def _save_weights(policy: Policy, job: Job, weights: dict[str, Tensor], folder: 
             )
 
 
+def _save(policy: Policy, job: Job, weights: dict[str, Tensor], folder: Path, tokenizer: Any) -> None:
+    _save_weights(policy, job, weights, folder)
+    tokenizer.save_pretrained(folder)
+    for name in _PROCESSOR_FILES if hasattr(policy.logprobs.model.config, "vision_config") else ():
+        optional = {"_raise_exceptions_for_missing_entries": False}
+        if source := cached_file(job.model.name, name, revision=job.model.revision, **optional):
+            shutil.copyfile(source, folder / name)
+
+
 def export(policy: Policy, job: Job, target: Location, tokenizer: Any) -> None:
     weights = _whole_weights(policy)
-    if policy.rank == 0:
-        with target.writing() as folder:
-            _save_weights(policy, job, weights, folder)
-            tokenizer.save_pretrained(folder)
-            for name in _PROCESSOR_FILES if hasattr(policy.logprobs.model.config, "vision_config") else ():
-                optional = {"_raise_exceptions_for_missing_entries": False}
-                if source := cached_file(job.model.name, name, revision=job.model.revision, **optional):
-                    shutil.copyfile(source, folder / name)
-    policy.gathered(None)
+    with however_long():
+        if policy.rank == 0:
+            with target.writing() as folder:
+                _save(policy, job, weights, folder, tokenizer)

@@ -12,7 +12,13 @@ from torch import Tensor, nn
 from raykto.workers.model import process
 from raykto.workers.model.adapters import adapt
 from raykto.workers.model.comparison import choose_path
-from raykto.workers.model.loading import freeze_unused, keep_residual_in_fp32, load_weights, skeleton
+from raykto.workers.model.loading import (
+    freeze_unused,
+    keep_residual_in_fp32,
+    load_weights,
+    run_experts_in_bf16,
+    skeleton,
+)
 from raykto.workers.model.logprobs import LogProbs
 from raykto.workers.model.router import router_weight
 from raykto.workers.training.job import Job
@@ -38,6 +44,8 @@ class Policy:
         freeze_unused(model)
         self.adapter = adapt(model, job.model, config.lora, config.seed)
         keep_residual_in_fp32(model)
+        if job.precision == "bf16" and not adapting:
+            run_experts_in_bf16(model)
         self.logprobs = LogProbs(
             model, job.precision, self.device, router_weight(model.config, config.router_aux_weight)
         )

@@ -12,6 +12,7 @@ from raykto.workers.model.adapters import adapt
 from raykto.workers.model.loading import decoder_layers, load_weights
 from raykto.workers.model.logprobs import LogProbs
 from raykto.workers.training.job import Job
+from raykto.workers.training.patience import however_long
 
 
 def _stored_tensors(job: Job, model: Any) -> dict[str, torch.Tensor]:
@@ -32,7 +33,8 @@ def shard_and_load(logprobs: LogProbs, job: Job) -> None:
         fully_shard(module, mesh=mesh, mp_policy=precision)
     register_fsdp_forward_method(logprobs, "generate")
     logprobs.to_empty(device=device)
-    stored = _stored_tensors(job, model) if dist.get_rank() == 0 else {}
+    with however_long():
+        stored = _stored_tensors(job, model) if dist.get_rank() == 0 else {}
 
     def whole(name: str, like: torch.Tensor) -> torch.Tensor:
         return (
