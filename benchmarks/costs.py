@@ -102,6 +102,7 @@ def tracking(bench):
         from raykto.orchestrator.data_summary import summarize
         from raykto.orchestrator.resources import Share
         from raykto.orchestrator.run import Run
+        from raykto.orchestrator.training_record import TrainingRecord
         from tests.support import local, tiny
 
         options = {"model": tiny.save_model(scratch / "model"), "eval_fraction": 0.2, "max_steps": 600}
@@ -111,13 +112,13 @@ def tracking(bench):
         inputs, data = local.prepare(scratch, mlflow={"tracking_uri": f"sqlite:///{scratch}/mlflow.db"}, **options)
         started, run = time.process_time(), Run(inputs, inputs.request, job.output / "record")
         run.begin(data, summarize(data, inputs.request))
-        run.start_training(job, Share(1, 1, 0, 0), data)
+        record = TrainingRecord(run, job, Share(1, 1, 0, 0), data)
         for kind in ("started", "step", "evaluation", "finished"):
             for number, event in enumerate(events[kind]):
-                run.record(kind, event)
+                record.add(kind, event)
                 if number % 2:  # MLflow gets a batch every two seconds
-                    run.tracker.flush()
-        run.end_training(data)
+                    run.publisher.tracker.flush()
+        record.close()
         run.deliver()
         return {"cpu_seconds": time.process_time() - started, "share": (time.process_time() - started) / 600}
 

@@ -16,13 +16,14 @@ from raykto.workers.errors import RunError, UsageError
 
 def train_in_subprocess(objective: str, options: dict[str, Any]) -> dict[str, Any]:
     options = json.loads(json.dumps(options, default=os.fspath))
-    parse(objective, [], options)
+    arguments = ["--config", options.pop("config")] if "config" in options else []
+    parse(objective, arguments, options)
     environment, ray = dict(os.environ), sys.modules.get("ray")
     if ray and ray.is_initialized():
         environment["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
     with tempfile.TemporaryDirectory() as scratch:
         exchange = Path(scratch, "exchange.json")
-        exchange.write_text(json.dumps({"objective": objective, "options": options}))
+        exchange.write_text(json.dumps([objective, arguments, options]))
         with subprocess.Popen([sys.executable, "-m", __name__, exchange], env=environment) as job:
             try:
                 job.wait()
@@ -30,7 +31,7 @@ def train_in_subprocess(objective: str, options: dict[str, Any]) -> dict[str, An
                 job.terminate()  # in a notebook, the interrupt reaches only this process
                 job.wait()
                 raise
-        reply = json.loads(exchange.read_text())
+        reply = json.loads(exchange.read_text()) if job.returncode == 0 else {}
     if "result" in reply:
         return reply["result"]
     message = reply.get("message", f"The job ended with status {job.returncode}.")
@@ -45,7 +46,7 @@ def _serve(exchange: Path) -> None:
     def run() -> None:
         from raykto.orchestrator.pipeline import run_job
 
-        request, _ = parse(asked["objective"], [], asked["options"])
+        request, _ = parse(*asked)
         logs.set_up(request.config.verbose)
         reply["result"] = run_job(request)
 

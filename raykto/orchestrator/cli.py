@@ -75,18 +75,23 @@ def _dispatch(arguments: list[str]) -> None:
 
 def outcome(action: Callable[[], object]) -> tuple[int, str]:
     """The exit status, and what to tell the user."""
+    status, message = _attempt(action)
+    return status, logs.printable(logs.redact(message))
+
+
+def _attempt(action: Callable[[], object]) -> tuple[int, str]:
     try:
         action()
     except UsageError as error:
-        return 2, logs.redact(f"error: {error}")
+        return 2, f"error: {error}"
     except RunError as error:
-        return 1, logs.redact(f"failed: {error}")
+        return 1, f"failed: {error}"
     except KeyboardInterrupt:
         return 1, "stopped: run the same command again to continue."
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         return 1, ""
     except Exception:
-        return 1, logs.redact(traceback.format_exc())
+        return 1, traceback.format_exc()
     return 0, ""
 
 

@@ -3,18 +3,20 @@
 from statistics import fmean, median
 from typing import Any
 
+from raykto.workers.kinds import Kind
 from raykto.workers.objectives.base import Objective
+from raykto.workers.training.merit import judged_by, merit
 
 WINDOW = 8  # steps; single steps are too noisy to judge
 
 
-def data_warnings(summary: dict[str, Any]) -> dict[str, str]:
+def data_warnings(objective: Objective, summary: dict[str, Any]) -> dict[str, str]:
     labels = [summary["by_label"].get(label) for label in ("desirable", "undesirable")]
-    if not all(labels):
+    if not all(labels) or (objective.kinds and Kind.UNDESIRABLE not in objective.kinds):
         return {}
     hit = [fates["cut"] + fates["dropped"] for fates in labels]
     up, down = (count / sum(fates.values()) for count, fates in zip(hit, labels, strict=True))
-    if max(hit) < 5 or abs(up - down) < 0.15:
+    if max(hit) < 5 or abs(up - down) < (0.05 if max(up, down) >= 3 * min(up, down) else 0.15):
         return {}
     return {
         "truncation": f"Truncation hits {up:.0%} of desirable answers and {down:.0%} of undesirable ones, so the model "
@@ -22,15 +24,17 @@ def data_warnings(summary: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def training_warnings(objective: Objective, steps: list[dict[str, float]]) -> dict[str, str]:
-    if len(steps) < WINDOW:
+def training_warnings(objective: Objective, steps: list[dict[str, float]], done: int) -> dict[str, str]:
+    """As things stood after `done` steps."""
+    if done < WINDOW:
         return {}
+    recent = steps[done - WINDOW : done]
 
     def lately(name: str) -> float:
-        return fmean([step[name] for step in steps[-WINDOW:] if name in step] or [0.0])
+        return fmean([step[name] for step in recent if name in step] or [0.0])
 
     warnings = {}
-    first, last = (median(step["grad_norm"] for step in part) for part in (steps[:3], steps[-WINDOW:]))
+    first, last = (median(step["grad_norm"] for step in part) for part in (steps[:3], recent))
     beta = getattr(objective, "beta", None)
     if last < 0.01 * first:
         warnings["saturated"] = (
@@ -49,3 +53,13 @@ def training_warnings(objective: Objective, steps: list[dict[str, float]]) -> di
             "Raise --beta, or lower --learning_rate."
         )
     return warnings
+
+
+def evaluation_warnings(objective: Objective, before: dict[str, float], best: dict[str, float]) -> dict[str, str]:
+    if merit(objective, best) > merit(objective, before):
+        return {}
+    name = judged_by(objective, best)
+    return {
+        "no_gain": f"The model did not get better on held-out data: {name} was {before[name]:.3f} before training and "
+        f"{best[name]:.3f} at best. Check the labels, or try other values with --sweep.learning_rate."
+    }

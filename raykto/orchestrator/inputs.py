@@ -14,11 +14,11 @@ from raykto.workers.model.model_config import context_length, load_config
 from raykto.workers.prepare.tokenization import TokenizerSpec
 from raykto.workers.storage import Location
 
-_RAY_WORKING_DIR = "/runtime_resources/working_dir_files/"
+RAY_WORKING_DIR = "/runtime_resources/working_dir_files/"
 
 
 def refuse_temporary(option: str, place: str) -> None:
-    if _RAY_WORKING_DIR in str(Location.parse(place)):
+    if RAY_WORKING_DIR in str(Location.parse(place)):
         raise UsageError(
             f"{option} {place} would lie in Ray's temporary copy of --working-dir, which Ray deletes. "
             "Give an absolute path or a URI."

@@ -78,7 +78,10 @@ def _highlighted(sequence: Sequence, tokenizer: Any, marks: tuple[str, str]) -> 
 
 def _show(data: Data, request: Request, rows: Array, tokenizer: Any) -> None:
     summary = summarize(data, request)
-    lines = [*describe(data, summary, request), *(f"warning: {text}" for text in data_warnings(summary).values())]
+    lines = [
+        *describe(data, summary, request),
+        *(f"warning: {text}" for text in data_warnings(request.objective, summary).values()),
+    ]
     print(printable(redact("\n".join(lines))), "\n\nTokens per sequence, before truncation:", sep="")
     histogram = length_histogram(data)
     for label, count in histogram:

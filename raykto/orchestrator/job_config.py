@@ -29,7 +29,7 @@ class Request:
         """By dotted name, the options that decide the result."""
         options = (*walk(self.config), *walk(self.objective))
         chosen = {name: value for name, member, value in options if free_too or not member.metadata["free"]}
-        return {"objective": self.objective.name} | {
+        return {"objective": self.objective.name, "is_sweep": bool(self.config.sweep.lists)} | {
             name: list(value) if isinstance(value, tuple) else value for name, value in chosen.items()
         }
 

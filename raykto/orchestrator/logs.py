@@ -68,11 +68,21 @@ class Progress:
         self._label, self._total, self._unit, self._first = label, total, unit, done
         self._started, self._shown = time.monotonic(), float("-inf")
 
-    def show(self, done: int, note: str = "") -> None:
+    def _is_due(self, since: float) -> bool:
         now = time.monotonic()
-        if done < self._total and now - self._shown < min(60, max(3, (now - self._started) / 30)):
+        return now - since >= min(60, max(3, (now - self._started) / 30))
+
+    def count(self, done: int) -> None:
+        """For work whose total is not known. Quick work shows nothing."""
+        if self._is_due(max(self._started, self._shown)):
+            self._shown = time.monotonic()
+            log.info("%s %s %s", self._label, f"{done:,}", self._unit)
+
+    def show(self, done: int, note: str = "") -> None:
+        if done < self._total and not self._is_due(self._shown):
             return
-        self._shown, filled = now, 20 * done // max(1, self._total)
+        now = self._shown = time.monotonic()
+        filled = 20 * done // max(1, self._total)
         left = (now - self._started) * (self._total - done) / max(1, done - self._first)
         eta = f"ETA {duration(left)}" if self._first < done < self._total else ""
         bar = f"{self._label} [{'#' * filled:-<20}] {done:,}/{self._total:,} {self._unit}"

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from raykto.orchestrator import cluster
-from raykto.orchestrator.closing import push_to_hub, show_summary
+from raykto.orchestrator.closing import push_to_hub, register_model, show_summary
 from raykto.orchestrator.data import Data
 from raykto.orchestrator.data_summary import describe, summarize
 from raykto.orchestrator.dry_run import show_plan
@@ -31,6 +31,7 @@ def run_job(request: Request) -> dict[str, Any]:
             log.info("%s holds this run, finished. Nothing was trained again.", inputs.output)
         elif planned := _run_stages(run, inputs, stop):
             return planned
+    register_model(run)
     push_to_hub(run)
     show_summary(run)
     return run.result

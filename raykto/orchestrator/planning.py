@@ -93,11 +93,19 @@ def _place_trials(
     return alone
 
 
+def _require_comparable(data: Data, trials: list[Request]) -> None:
+    """Without an AUC trials are ranked by loss, whose scale beta and the class weights set."""
+    labels = data.held_out.desirable if data.held_out and trials[0].objective.needs == "labels" else None
+    if labels is not None and len({trial.objective for trial in trials}) > 1 and labels.all() == labels.any():
+        raise UsageError("The held-out data has one label, and comparing betas or weights takes both. Hold out more.")
+
+
 def arrange(
     inputs: Inputs, shapes: tuple[Shape, Shape], data: Data, resources: Resources, trials: list[Request]
 ) -> Arrangement:
     request = inputs.request
     require_partners(data.train, request.objective)
+    _require_comparable(data, trials)
     precision = resources.precision(request.config)
     footprint = Footprint(shapes[0], precision, inputs.model.spec.quantize)
     share, side_by_side, fit = _place_trials(inputs, data, resources, footprint, len(trials))

@@ -51,9 +51,11 @@ def _held_out(data: Data, rewards: list[float], tokenizer: TokenizerSpec, with_t
     rows = plan.slots["answer_row"][:, : len(values) // len(plan)].ravel()
     desirable = data.index["kind"][rows] == Kind.DESIRABLE
     chart = histograms("Held-out rewards", {"desirable": values[desirable], "undesirable": values[~desirable]})
-    sides = [values[side].mean() for side in (desirable, ~desirable) if side.any()]
-    against = np.where(desirable, -1, 1) * (values - np.mean(sides))
-    worst = [at for at in np.argsort(-against)[:DISAGREEMENTS] if against[at] > 0]
+    middle = np.mean([values[side].mean() for side in (desirable, ~desirable) if side.any()])
+    if len(values) > len(plan):  # an answer of a pair is judged against the other, which is then listed beside it
+        middle = values.reshape(len(plan), -1).mean(axis=1).repeat(2)
+    against = (np.where(desirable, -1, 1) * (values - middle)).round(9)
+    worst = [at for at in np.argsort(-against, kind="stable")[:DISAGREEMENTS] if against[at] > 0]
     decoder, lines = tokenizer.load() if with_text and worst else None, []
     for at in worst:
         line = [redact(data.place(rows[at], with_id=with_text)), Kind(desirable[at]).name.lower(), float(values[at])]

@@ -9,8 +9,7 @@ from raykto.workers.training.merit import merit
 
 
 def trials_of(run: Run) -> list[Run]:
-    request = run.request
-    lists = {name: list(dict.fromkeys(values)) for name, values in vars(request.config.sweep).items() if values}
+    request, lists = run.request, run.request.config.sweep.lists
     for name in lists:
         if not (hasattr(request.config, name) or hasattr(request.objective, name)):
             raise UsageError(f"--sweep.{name}: {request.objective.name} has no such option.")
@@ -27,8 +26,15 @@ def trials_of(run: Run) -> list[Run]:
 
 def name_best(run: Run) -> None:
     """Fill in the parent's result from its trials."""
-    ranked = sorted(run.trials, key=lambda trial: -merit(run.request.objective, trial.result["best"]))
-    best, name = ranked[0].result, ranked[0].output.folder.name
+    results = {trial.output.folder.name: trial.result for trial in run.trials if trial.succeeded}
+    merits = {name: merit(run.request.objective, result["best"]) for name, result in results.items()}
+    ranked = sorted(results, key=lambda name: -merits[name])
+    name, best = ranked[0], results[ranked[0]]
     model = f"trials/{name}/{best['best']['model']}"
-    run.result |= {"best_trial": name, "best": best["best"] | {"model": model}, "model": model, "steps": best["steps"]}
-    run.result["trials"] = {trial.output.folder.name: trial.result["best"] for trial in ranked}
+    run.result |= {key: best[key] for key in ("steps", "evaluation", "samples")}
+    run.result |= {"best_trial": name, "best": best["best"] | {"model": model}, "model": model}
+    run.result["trials"] = {name: results[name]["best"] for name in ranked}
+    run.result["diverged_trials"] = [trial.output.folder.name for trial in run.trials if not trial.succeeded]
+    run.warn(best["warnings"], quietly=True)
+    if tied := [other for other in ranked[1:] if merits[other] == merits[name]]:
+        run.warn({"tie": f"{name} ties with {' and '.join(tied)}. More held-out data would tell them apart."}, True)

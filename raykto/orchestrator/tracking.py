@@ -10,6 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ _SETTINGS = {
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
+_TOTALS = ("system/", "seconds/", "best/")  # a later attempt's value replaces these
 _first_contact = threading.Lock()
 
 
@@ -39,8 +41,12 @@ def tracking_uri(config: Mlflow) -> str:
     return f"sqlite:///{Location.parse(uri[10:])}" if uri.startswith("sqlite:///") else uri
 
 
+def _is_server(uri: str) -> bool:
+    return not uri.startswith(("sqlite", "postgresql", "mysql", "mssql"))
+
+
 def dashboard(config: Mlflow) -> str:
-    if (uri := tracking_uri(config)).startswith(("http", "databricks")):
+    if _is_server(uri := tracking_uri(config)):
         return uri
     program = Path(sys.executable).with_name("mlflow")
     return shlex.join([str(program) if program.exists() else "mlflow", "ui", "--backend-store-uri", uri])
@@ -63,7 +69,10 @@ def _is_permanent(error: Exception) -> bool:
 
 
 class Tracker:
-    """One MLflow run, found again by `uid` after a restart. Calls return at once and are delivered in order."""
+    """One MLflow run, found again by `uid` after a restart. Calls return at once and are delivered in order.
+
+    Files have a queue of their own, since they go to another store, which may fail alone.
+    """
 
     def __init__(self, config: Mlflow, uid: str, name: str, parent: "Tracker | None" = None) -> None:
         os.environ.update(_SETTINGS | os.environ)
@@ -75,7 +84,8 @@ class Tracker:
         self._delivered: dict[str, set[int]] = {}
         self._metrics: deque[tuple[str, float, int, int]] = deque()
         self._calls: deque[Callable[[], None]] = deque([self._attach])
-        self._failing_since: float | None = None
+        self._files: deque[Callable[[], None]] = deque()
+        self._failing = False
         self._wake = threading.Event()
         threading.Thread(target=self._deliver, daemon=True).start()
 
@@ -93,8 +103,10 @@ class Tracker:
                     self._client.restore_experiment(found.experiment_id)
                 return str(found.experiment_id)
             # MLflow's default is the working directory, which under Ray may be a temporary one.
-            artifacts = database and (database.parent / "mlflow-artifacts").as_uri()
-            return str(self._client.create_experiment(self._config.experiment, artifacts))
+            beside = database.parent if database else data_home()
+            artifacts = None if _is_server(self._uri) else (beside / "mlflow-artifacts").as_uri()
+            kind = {"mlflow.experimentKind": "custom_model_development"}  # or the dashboard opens on its traces
+            return str(self._client.create_experiment(self._config.experiment, artifacts, kind))
 
     def _attach(self) -> None:
         experiment, tags = self._experiment(), {"raykto.run": self._uid}
@@ -105,7 +117,7 @@ class Tracker:
         found = self._client.search_runs([experiment], f"tags.`raykto.run` = '{self._uid}'", max_results=1)
         run = found[0] if found else self._client.create_run(experiment, tags=tags, run_name=self._name)
         for name in run.data.metrics:
-            if not name.startswith(("system/", "seconds/")):
+            if not name.startswith(_TOTALS):
                 self._delivered[name] = {each.step for each in self._client.get_metric_history(run.info.run_id, name)}
         self.run_id = run.info.run_id
 
@@ -117,29 +129,35 @@ class Tracker:
                 for name, value, when, step in batch
                 if step not in self._delivered.get(name, ())
             }
-            self._client.log_batch(self.run_id, metrics=[self._mlflow.entities.Metric(*each) for each in new.values()])
+            entities = [self._mlflow.entities.Metric(*each) for each in new.values()]
+            self._work_off(deque([partial(self._client.log_batch, self.run_id, metrics=entities)]))
             for name, step in new:
                 self._delivered.setdefault(name, set()).add(step)
             for _ in batch:
                 self._metrics.popleft()
 
+    def _work_off(self, calls: deque[Callable[[], None]]) -> None:
+        while calls:
+            try:
+                calls[0]()
+            except Exception as error:
+                if not (_is_permanent(error) and self.run_id):
+                    raise
+                log.warning("MLflow refused a record: %s", str(error).splitlines()[0])
+            calls.popleft()
+
     def _deliver(self) -> None:
         while True:
             try:
-                while self._calls:
-                    self._calls[0]()
-                    self._calls.popleft()
-                    self._failing_since = None
+                self._work_off(self._calls)
                 self._send_metrics()
-                self._failing_since = None
+                self._work_off(self._files)
+                self._failing = False
             except Exception as error:
-                if _is_permanent(error) and self.run_id:
-                    log.warning("MLflow refused a record: %s", str(error).splitlines()[0])
-                    self._calls.popleft() if self._calls else self._metrics.clear()
-                    continue
-                if self._failing_since is None and (str(error) or self.run_id):
-                    log.warning("MLflow cannot be reached; its records will follow later. %s", str(error)[:200])
-                self._failing_since = self._failing_since or time.monotonic()
+                if not self._failing and (str(error) or self.run_id):
+                    what = "cannot be reached" if self._calls or self._metrics else "cannot store files"
+                    log.warning("MLflow %s; its records will follow later. %s", what, str(error)[:200])
+                self._failing = True
             self._wake.wait(2)
             self._wake.clear()
 
@@ -178,31 +196,36 @@ class Tracker:
         self._calls.append(send)
 
     def text(self, name: str, content: str) -> None:
-        self._calls.append(lambda: self._client.log_text(self.run_id, content, name))
+        self._files.append(lambda: self._client.log_text(self.run_id, content, name))
 
     def table(self, name: str, rows: list[dict[str, str]]) -> None:
         def send() -> None:
             if name not in {each.path for each in self._client.list_artifacts(self.run_id)}:  # it would append
                 self._client.log_table(self.run_id, {key: [row[key] for row in rows] for key in rows[0]}, name)
 
-        self._calls.append(send)
+        self._files.append(send)
 
-    def register(self, model: Location, name: str, requirements: list[str]) -> None:
-        def send() -> None:
-            if self._client.search_model_versions(f"run_id = '{self.run_id}'"):
-                return
+    def register(self, model: Path, name: str, requirements: list[str]) -> str:
+        """Unlike the others, this waits. Return the URI that loads the model."""
+        for tracker in filter(None, (self._parent, self)):
+            tracker.flush()
+        if not self.run_id:
+            raise ConnectionError("MLflow cannot be reached.")
+        versions = [
+            each for each in self._client.search_model_versions(f"run_id = '{self.run_id}'") if each.name == name
+        ]
+        if not versions:
             with tempfile.TemporaryDirectory() as scratch:
                 packed = f"{scratch}/packed"
                 self._mlflow.transformers.save_model(
-                    str(model.fetch(scratch)), packed, task="text-generation", pip_requirements=requirements
+                    str(model), packed, task="text-generation", pip_requirements=requirements
                 )
                 self._client.log_artifacts(self.run_id, packed, "model")
             with suppress(self._mlflow.MlflowException):  # it exists; any other cause fails the next call too
                 self._client.create_registered_model(name)
             source = f"{self._client.get_run(self.run_id).info.artifact_uri}/model"
-            self._client.create_model_version(name, source, self.run_id)
-
-        self._calls.append(send)
+            versions = [self._client.create_model_version(name, source, self.run_id)]
+        return f"models:/{name}/{versions[0].version}"
 
     def status(self, status: str) -> None:
         def send() -> None:
@@ -219,6 +242,8 @@ class Tracker:
         """Wait while the server takes records, and say whether it has them all."""
         self._wake.set()
         deadline = time.monotonic() + PATIENCE
-        while (self._calls or self._metrics) and (self._failing_since is None or time.monotonic() < deadline):
+        while (waiting := self._calls or self._metrics or self._files) and not (
+            self._failing and time.monotonic() > deadline
+        ):
             time.sleep(0.05)
-        return not (self._calls or self._metrics)
+        return not waiting

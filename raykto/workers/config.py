@@ -1,6 +1,7 @@
 """Every option of a job, except those of its objective."""
 
 import math
+import operator
 from collections.abc import Iterator
 from dataclasses import Field, dataclass, field, fields, is_dataclass
 from typing import Any, Literal
@@ -8,13 +9,12 @@ from typing import Any, Literal
 from raykto.workers.errors import UsageError
 
 TruncationMode = Literal["keep_start", "keep_end", "keep_completion", "drop"]
+_BOUNDS = {"least": ("at least", operator.ge), "above": ("above", operator.gt), "below": ("below", operator.lt)}
 
 
-def option(
-    default: Any, help: str, *, free: bool = False, least: float | None = None, above: float | None = None
-) -> Any:
+def option(default: Any, help: str, *, free: bool = False, **bounds: float) -> Any:
     """A `free` option may change between the attempts of one run; a change to any other is refused."""
-    return field(default=default, metadata={"help": help, "free": free, "least": least, "above": above})
+    return field(default=default, metadata={"help": help, "free": free, "bounds": bounds})
 
 
 def walk(options: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any], Any]]:
@@ -31,13 +31,12 @@ def check_ranges(options: Any) -> None:
     for name, member, value in walk(options):
         if not isinstance(value, int | float):
             continue
-        least, above = member.metadata["least"], member.metadata["above"]
         if not math.isfinite(value):
             raise UsageError(f"--{name} must be a finite number, not {value}.")
-        if least is not None and value < least:
-            raise UsageError(f"--{name} must be at least {least}, not {value}.")
-        if above is not None and value <= above:
-            raise UsageError(f"--{name} must be above {above}, not {value}.")
+        for kind, bound in member.metadata["bounds"].items():
+            words, holds = _BOUNDS[kind]
+            if not holds(value, bound):
+                raise UsageError(f"--{name} must be {words} {bound}, not {value}.")
 
 
 @dataclass(frozen=True)
@@ -92,11 +91,15 @@ class Mlflow:
 
 @dataclass(frozen=True)
 class Sweep:
-    learning_rate: tuple[float, ...] = option((), "Learning rates to try.")
-    beta: tuple[float, ...] = option((), "Betas to try.")
-    desirable_weight: tuple[float, ...] = option((), "Desirable weights to try.")
-    undesirable_weight: tuple[float, ...] = option((), "Undesirable weights to try.")
-    seed: tuple[int, ...] = option((), "Seeds to try.")
+    learning_rate: tuple[float, ...] = option((), "Learning rates to try.", free=True)
+    beta: tuple[float, ...] = option((), "Betas to try.", free=True)
+    desirable_weight: tuple[float, ...] = option((), "Desirable weights to try.", free=True)
+    undesirable_weight: tuple[float, ...] = option((), "Undesirable weights to try.", free=True)
+    seed: tuple[int, ...] = option((), "Seeds to try.", free=True)
+
+    @property
+    def lists(self) -> dict[str, list[float]]:
+        return {name: list(dict.fromkeys(values)) for name, values in vars(self).items() if values}
 
 
 @dataclass(frozen=True)
@@ -107,7 +110,7 @@ class Config:
     trust_remote_code: bool = option(False, "Run the model's own Python code.", free=True)
     data: tuple[str, ...] = option((), "Files, folders, globs, URIs or Hub datasets.", free=True)
     eval_data: tuple[str, ...] = option((), "Held-out data, in the same forms.", free=True)
-    eval_fraction: float = option(0.0, "Hold out this share of prompts, or of --columns.group.", least=0)
+    eval_fraction: float = option(0.0, "Hold out this share of prompts, or of --columns.group.", least=0, below=1)
     output: str | None = option(None, "Folder or URI. Default: under ~/.local/share/raykto/runs.", free=True)
     cache: str | None = option(None, "Folder or URI. Default: ~/.cache/raykto.", free=True)
 
@@ -130,7 +133,7 @@ class Config:
     max_grad_norm: float = option(1.0, "Clip gradients to this norm; 0 turns clipping off.", least=0)
     epochs: float = option(1.0, "Passes over the data.", above=0)
     max_steps: int | None = option(None, "Train exactly this many steps, whatever --epochs says.", least=1)
-    seed: int = option(42, "Orders the batches and initialises adapters.", least=0)
+    seed: int = option(42, "Orders the batches and initialises adapters.", least=0, below=2**32)
     precision: Literal["auto", "fp32", "bf16"] = option("auto", "auto is bf16 on a GPU that has it, else fp32.")
     router_aux_weight: float | None = option(None, "Weight of an MoE's balance loss. Default: the model's.", least=0)
     lora: Lora = Lora()
@@ -148,7 +151,11 @@ class Config:
     checkpoint_minutes: float = option(15.0, "Most minutes between checkpoints.", free=True, above=0)
     keep_checkpoints: int = option(2, "Recent checkpoints to keep, besides the best.", free=True, least=1)
 
-    eval_every: int | None = option(None, "Steps between evaluations. Default: a quarter of the run.", least=1)
+    eval_every: int | None = option(
+        None,
+        "Steps between evaluations. Default: a quarter of the run but at least 10; a twentieth with --early_stopping.",
+        least=1,
+    )
     early_stopping: int | None = option(None, "Stop after this many evaluations without a new best.", least=1)
     samples: int = option(4, "Held-out prompts to answer before and after training.", least=0)
     sample_prompts: tuple[str, ...] = option((), "Prompts to answer instead of held-out ones.")
@@ -164,12 +171,10 @@ class Config:
         rules = {
             "--model is missing: give a Hub id or a folder.": not self.model,
             "--data is missing: give a file, folder, glob, URI or Hub dataset.": not self.data,
-            "--eval_fraction must be below 1.": self.eval_fraction >= 1,
-            "--seed must be below 4294967296.": self.seed >= 2**32,
             "Give --eval_data or --eval_fraction, not both.": self.eval_data and self.eval_fraction,
             "--early_stopping needs --eval_data or --eval_fraction.": self.early_stopping and not self.evaluates,
             "A sweep is judged on held-out data: give --eval_data or --eval_fraction.": (
-                self.sweep != Sweep() and not self.evaluates
+                self.sweep.lists and not self.evaluates
             ),
             "--lora.quantize cannot be sharded; drop it or --sharding fsdp.": (
                 self.lora.quantize and self.sharding == "fsdp"

@@ -115,7 +115,8 @@ def test_a_folder_of_splits_trains_on_one(inspect, tmp_path):
         tiny.write_rows(tmp_path / "set/train-00000.jsonl", ROWS[:2]),
         tiny.write_rows(tmp_path / "set/test-00000.jsonl", ROWS[2:]),
     )
-    assert inspect(tmp_path / "set") == inspect(ROWS[:2])
+    assert inspect(tmp_path / "set") == inspect(tmp_path / "set/*.jsonl") == inspect(ROWS[:2])
+    assert inspect(tmp_path / "set/test-*") == inspect(ROWS[2:])
 
 
 def test_a_hub_dataset_with_config_split_and_revision(inspect, tmp_path, monkeypatch):

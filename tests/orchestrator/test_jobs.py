@@ -133,7 +133,6 @@ def test_two_workers_give_the_same_run_from_the_cache_and_text_can_stay_out_of_m
 ):
     private = {
         "mlflow.log_text": "false",
-        "mlflow.register_model": "aligned",
         "mlflow.tracking_uri": f"sqlite:///{tmp_path}/store/m.db",
     }
     status, _, message = raykto(
@@ -147,7 +146,17 @@ def test_two_workers_give_the_same_run_from_the_cache_and_text_can_stay_out_of_m
     stored = [path for path in (tmp_path / "store").rglob("*") if path.is_file()]
     assert "report.html" in {path.name for path in stored}
     assert not [path for path in stored if b"secret-words" in path.read_bytes() or b"id row-" in path.read_bytes()]
-    mlflow.set_tracking_uri(private["mlflow.tracking_uri"])
+
+
+def test_a_finished_run_can_be_sent_to_another_store_and_registered(raykto, submitted, tmp_path):
+    output, store = shutil.copytree(submitted[0], tmp_path / "out"), f"sqlite:///{tmp_path}/m.db"
+    job = flags(config=output / "config.yaml", output=output, **{"mlflow.tracking_uri": store})
+    for _ in range(2):
+        status, log, message = raykto("kto", *job, "--mlflow.register_model", "aligned")
+        assert status == 0 and "models:/aligned/1" in log, message
+    history = mlflow.MlflowClient(store).get_metric_history(result_of(output)["mlflow_run_id"], "loss")
+    assert [metric.value for metric in history] == losses(output)
+    mlflow.set_tracking_uri(store)
     assert mlflow.transformers.load_model("models:/aligned/1")("why", max_new_tokens=2)
 
 
@@ -228,12 +237,24 @@ def test_a_sweep_survives_a_failed_trial_and_names_the_best(raykto, submitted, o
     ]
 
 
+def test_a_sweep_can_grow_and_a_trial_that_diverges_is_a_finding(raykto, submitted, options, tmp_path):
+    job = [*flags(**options, output=tmp_path, samples=0), "--sweep.learning_rate", 1e30]
+    status, _, message = raykto("kto", *job)
+    assert status == 1 and "Trial learning_rate=1e+30: The loss or gradient" in message
+    status, log, message = raykto("kto", *job, 0.001)
+    assert status == 0 and "learning_rate=1e+30: diverged" in log, message
+    assert result_of(tmp_path)["best_trial"] == "learning_rate=0.001"
+    status, log, message = raykto("kto", *job[:-1], 0.001)
+    assert status == 0 and "Training on" not in log and not result_of(tmp_path)["diverged_trials"], message
+
+
 def test_sft_then_kto_from_python(model, feedback, tmp_path):
     first = library.train(
         "sft", model=model, data=feedback, output=tmp_path / "sft", lora={"rank": 2}, learning_rate=0.01
     )
     assert first["stages"]["reference"]["seconds"] == 0 and first["rows"]["kept"] < first["rows"]["read"]
-    second = library.train("kto", model=tmp_path / "sft/model", data=feedback, output=tmp_path / "kto")
+    (tmp_path / "kto.yaml").write_text(f"data: {feedback}\nmodel: overruled")
+    second = library.train("kto", config=tmp_path / "kto.yaml", model=tmp_path / "sft/model", output=tmp_path / "kto")
     assert second | {"format": 1} == result_of(tmp_path / "kto") and second["status"] == "succeeded"
     assert abs(tiny.read_rows(tmp_path / "kto/metrics.jsonl")[0]["kl_raw"]) < 1e-4
     with pytest.raises(library.UsageError, match="no file or folder"):

@@ -4,11 +4,13 @@ import mlflow
 import pytest
 
 from raykto.orchestrator import tracking
-from raykto.orchestrator.health import data_warnings, training_warnings
+from raykto.orchestrator.health import data_warnings, evaluation_warnings, training_warnings
 from raykto.orchestrator.logs import redact
 from raykto.orchestrator.tracking import Tracker
 from raykto.workers.config import Mlflow
 from raykto.workers.objectives.kto import KTO
+from raykto.workers.objectives.sft import SFT
+from raykto.workers.training.merit import best_evaluation
 from tests.support.cluster import BIN, free_port, server
 
 
@@ -90,7 +92,7 @@ def test_other_text_is_left_alone(text):
 )
 def test_health_of_training(late, expected):
     healthy = {"grad_norm": 1.0, "rewards/desirable": 0.2, "rewards/undesirable": -0.3, "kl": 0.5}
-    warnings = training_warnings(KTO(), [healthy] * 5 + [healthy | late] * 8)
+    warnings = training_warnings(KTO(), [healthy] * 5 + [healthy | late] * 8 + [healthy] * 9, 13)
     assert warnings.keys() == expected and all("--" in text for text in warnings.values())
 
 
@@ -102,4 +104,26 @@ def test_health_of_truncation():
         }
         return {"by_label": fates}
 
-    assert not data_warnings(summary(8)) and "40% of desirable" in data_warnings(summary(40))["truncation"]
+    assert not data_warnings(KTO(), summary(8)) and not data_warnings(SFT(), summary(40))
+    assert "16% of desirable" in data_warnings(KTO(), summary(16))["truncation"]
+
+
+def test_a_tie_goes_to_the_lower_loss_and_no_gain_is_reported():
+    figures = [(0, 0.5, 0.5), (1, 0.45, 0.52), (2, 0.45, 0.51), (3, 0.4, 0.3)]
+    evaluations = [dict(zip(("step", "eval/auc", "eval/loss"), each, strict=True)) for each in figures]
+    best = best_evaluation(KTO(), evaluations)
+    assert best["step"] == 2 and "0.450 at best" in evaluation_warnings(KTO(), evaluations[0], best)["no_gain"]
+    assert not evaluation_warnings(SFT(), evaluations[0], best_evaluation(SFT(), evaluations))
+
+
+def test_an_artifact_store_that_fails_holds_back_neither_metrics_nor_status(tmp_path, monkeypatch):
+    monkeypatch.setattr(tracking, "PATIENCE", 1.0)
+    (tmp_path / "mlflow-artifacts").write_text("a file where a folder must go")
+    tracker = Tracker(Mlflow(tracking_uri=f"sqlite:///{tmp_path}/m.db"), "uid", "name")
+    tracker.text("config.yaml", "a: 1"), tracker.metrics({"loss": 1.0}, 1), tracker.status("succeeded")
+    assert not tracker.flush()
+    client = mlflow.MlflowClient(f"sqlite:///{tmp_path}/m.db")
+    run = client.get_run(tracker.run_id)
+    assert (run.info.status, run.data.metrics) == ("FINISHED", {"loss": 1.0})
+    (tmp_path / "mlflow-artifacts").unlink()
+    assert tracker.flush() and [each.path for each in client.list_artifacts(tracker.run_id)] == ["config.yaml"]

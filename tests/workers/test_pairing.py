@@ -90,5 +90,5 @@ def test_auto_weights_balance_the_labels():
     desirable = np.arange(100) < 10
     both = KTO().fitted(desirable)
     assert (both.desirable_weight, both.undesirable_weight) == pytest.approx((5, 5 / 9))
-    assert KTO(undesirable_weight=1).fitted(desirable).desirable_weight == pytest.approx(9)
+    assert KTO(undesirable_weight=2).fitted(desirable) == KTO(desirable_weight=1, undesirable_weight=2)
     assert KTO().fitted(np.ones(5, bool)).desirable_weight == 1

@@ -233,8 +233,9 @@ def test_evaluation_improves_and_early_stopping_keeps_the_best(model, tmp_path):
     job = local.make_job(tmp_path, model=model, data=data, epochs=10, lr_schedule="constant", **options)
     events = local.run(job)
     areas = [each["eval/auc"] for each in events["evaluation"]]
-    assert areas[0] == 0.5 and max(areas) > 0.8 and np.argmax(areas) == len(areas) - 3
-    until_best = arranged(replace(job, config=replace(job.config, max_steps=2 * int(np.argmax(areas)))), "until best")
+    best = max(range(len(areas)), key=lambda at: (areas[at], -events["evaluation"][at]["eval/loss"]))
+    assert areas[0] == events["evaluation"][0]["eval/accuracy"] == 0.5 and areas[best] > 0.8 and best == len(areas) - 3
+    until_best = arranged(replace(job, config=replace(job.config, max_steps=2 * best)), "until best")
     local.run(until_best)
     assert_identical(weights(job, "best_model"), weights(until_best))
 

@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from raykto.orchestrator.cache import Cache, key_of
+from raykto.orchestrator.logs import Progress
 from raykto.orchestrator.stages.readers import NESTING_LIMIT, ROW_LIMIT, TOO_DEEP, TOO_LONG
 from raykto.orchestrator.stages.sources import Source
 from raykto.workers.config import Config
@@ -110,9 +111,10 @@ def read_cached(source: Source, cache: Cache, config: Config, needs: Needs) -> R
     key = key_of(source.digest, how)
     if (entry := cache.get("sources", key)) and all(cache.get_many("records", entry.info["shards"])):
         return Reading(source.name, source.held_out, **entry.info)
-    reading = Reading(source.name, source.held_out)
+    reading, progress = Reading(source.name, source.held_out), Progress("read     ", 0, f"rows of {source.name}")
     for shard in record_shards(source, reading, config, needs):
         reading.shards.append(cache.put_by_content("records", shard, compression="lz4"))
+        progress.count(reading.rows)
     if source.current_digest() != source.digest:
         raise UsageError(f"{source.name} changed while it was being read. Train on a copy.")
     cache.put(

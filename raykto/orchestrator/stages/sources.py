@@ -1,6 +1,7 @@
 """Turns what `--data` names into sources of rows. The only module that imports `datasets`."""
 
 import glob
+import os
 import re
 import tempfile
 from abc import ABC, abstractmethod
@@ -103,15 +104,19 @@ def _from_disk(folder: Location, split: str, held_out: bool) -> Source:
     )
 
 
-def _in_folder(folder: Location, split: str) -> list[Location]:
-    """Where files are named after several splits, only those of `split`: a test set must not be trained on."""
+def _in_folder(folder: Location) -> list[Location]:
     names = [name for name, info in folder.list(recursive=True).items() if info.is_file and format_of(name)]
-    names = [name for name in names if not re.search(r"(^|/)[._]", name) and Path(name).name not in _NOT_DATA]
-    splits = {name: match[1] for name in names if (match := _SPLIT.search(name.lower()))}
-    if len(set(splits.values())) > 1:
-        log.info("%s holds several splits; reading the files of `%s`.", folder, split)
-        names = [name for name in names if splits.get(name) == split]
-    return [folder / name for name in names]
+    return [folder / name for name in names if not re.search(r"(^|/)[._]", name) and Path(name).name not in _NOT_DATA]
+
+
+def _of_split(files: list[Location], split: str, given: str) -> list[Location]:
+    """Where files are named after several splits, only those of `split`: a test set must not be trained on."""
+    top = len(os.path.commonprefix([file.path for file in files]).rpartition("/")[0])
+    splits = [match[1] if (match := _SPLIT.search(file.path[top:].lower())) else None for file in files]
+    if len(set(splits) - {None}) < 2:
+        return files
+    log.info("%s holds several splits; reading the files of `%s`.", given, split)
+    return [file for file, its_split in zip(files, splits, strict=True) if its_split == split]
 
 
 def _matching(pattern: str) -> list[Location]:
@@ -137,12 +142,12 @@ def _find(name: str, config: Config, held_out: bool) -> list[Source]:
     elif (place / "state.json").exists() or (place / "dataset_dict.json").exists():
         return [_from_disk(place, split, held_out)]
     elif place.exists():
-        files = _in_folder(place, split)
+        files = _in_folder(place)
     elif _HUB_ID.fullmatch(name) and not format_of(name) and not Path(name).parent.is_dir():
         return [_from_hub(name, split, config, held_out)]
     else:
         raise UsageError(f"There is no file or folder {name}.")
-    if not files:
+    if not (files := _of_split(files, split, name)):
         raise UsageError(f"{name} has no data files ({', '.join(FORMATS)}).")
     return [FileSource(str(file), held_out, file) for file in files]
 

@@ -74,6 +74,11 @@ def log_sigmoid(x: Tensor) -> Tensor:
     return -x.new_zeros(()).logaddexp(-x)
 
 
+def accuracy(margins: Tensor) -> Tensor:
+    """Ties count half: before training, every margin is 0."""
+    return (margins.sign().mean() + 1) / 2
+
+
 def token_mean_nll(logps: Tensor, tokens: Tensor) -> Tensor:
     return -logps.sum() / tokens.sum().clamp(min=1)
 

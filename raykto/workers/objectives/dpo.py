@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 from raykto.workers.config import option
 from raykto.workers.errors import UsageError
-from raykto.workers.objectives.base import Objective, Scores, log_sigmoid, paired_rewards, token_mean_nll
+from raykto.workers.objectives.base import Objective, Scores, accuracy, log_sigmoid, paired_rewards, token_mean_nll
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,18 +20,19 @@ class DPO(Objective):
     answers = 2
     needs_reference = True
     default_learning_rate = 1e-6
+    best_by = "eval/accuracy"
 
     beta: float = option(0.1, "Higher keeps the policy closer to the reference.", above=0)
     loss_type: Literal["sigmoid", "hinge", "ipo", "robust", "apo_zero", "apo_down", "sigmoid_norm"] = option(
         "sigmoid", "As in TRL."
     )
-    label_smoothing: float = option(0.0, "For the robust loss: the share of pairs thought to be flipped.", least=0)
+    label_smoothing: float = option(
+        0.0, "For the robust loss: the share of pairs thought to be flipped.", least=0, below=0.5
+    )
     sft_weight: float = option(0.0, "Weight of the token-mean NLL of chosen answers.", least=0)
 
     def check(self) -> None:
         super().check()
-        if self.label_smoothing >= 0.5:
-            raise UsageError("--label_smoothing must be below 0.5.")
         if self.label_smoothing and self.loss_type != "robust":
             raise UsageError("--label_smoothing has an effect only with --loss_type robust, as in TRL.")
 
@@ -61,4 +62,4 @@ class DPO(Objective):
         return paired_rewards(self.beta * scores.log_ratios, scores)
 
     def metrics(self, scores: Scores) -> dict[str, Tensor]:
-        return {"accuracy": (scores.log_ratios[:, 0] > scores.log_ratios[:, 1]).double().mean()}
+        return {"accuracy": accuracy(scores.log_ratios[:, 0] - scores.log_ratios[:, 1])}

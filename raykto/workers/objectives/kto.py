@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal, Self
 
 from raykto.workers.config import option
 from raykto.workers.kinds import Kind
-from raykto.workers.objectives.base import Objective, Scores, token_mean_nll
+from raykto.workers.objectives.base import Objective, Scores, accuracy, token_mean_nll
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -29,8 +29,12 @@ class KTO(Objective):
 
     beta: float = option(0.1, "Higher keeps the policy closer to the reference.", above=0)
     loss_type: Literal["kto", "apo_zero_unpaired"] = option("kto", "apo_zero_unpaired has no KL term.")
-    desirable_weight: float | Literal["auto"] = option("auto", "auto balances the labels.", least=0)
-    undesirable_weight: float | Literal["auto"] = option("auto", "auto balances the labels.", least=0)
+    desirable_weight: float | Literal["auto"] = option(
+        "auto", "Both auto balances the labels; one alone is 1.", least=0
+    )
+    undesirable_weight: float | Literal["auto"] = option(
+        "auto", "Both auto balances the labels; one alone is 1.", least=0
+    )
     sft_weight: float = option(0.0, "Weight of the token-mean NLL of desirable answers.", least=0)
 
     @property
@@ -38,15 +42,13 @@ class KTO(Objective):
         return self.loss_type == "kto"
 
     def fitted(self, desirable: Array) -> Self:
-        """Give both labels the same total weight. Where both are `auto`, the mean weight is 1."""
+        """Both `auto`: each label gets half of a total weight that averages 1. Beside a given weight, `auto` is 1 as
+        in TRL; balancing against it would only scale the loss, which AdamW undoes."""
         counts = int(desirable.sum()), int((~desirable).sum())
         weights = self.desirable_weight, self.undesirable_weight
-        given = [weight * count for weight, count in zip(weights, counts, strict=True) if weight != "auto"]
-        total = given[0] if given and given[0] else sum(counts) / 2
-        up, down = (
-            weight if weight != "auto" else total / count if all(counts) else 1.0
-            for weight, count in zip(weights, counts, strict=True)
-        )
+        if weights == ("auto", "auto") and all(counts):
+            weights = sum(counts) / 2 / counts[0], sum(counts) / 2 / counts[1]
+        up, down = (1.0 if weight == "auto" else weight for weight in weights)
         return replace(self, desirable_weight=up, undesirable_weight=down)
 
     def _kl(self, scores: Scores) -> Tensor:
@@ -65,5 +67,5 @@ class KTO(Objective):
 
     def metrics(self, scores: Scores) -> dict[str, Tensor]:
         kl = self._kl(scores)
-        above = scores.log_ratios[:, 0] > kl.clamp(min=0)
-        return {"kl": kl.clamp(min=0), "kl_raw": kl, "accuracy": (above == scores.desirable).double().mean()}
+        above = scores.log_ratios[:, 0] - kl.clamp(min=0)
+        return {"kl": kl.clamp(min=0), "kl_raw": kl, "accuracy": accuracy(above.where(scores.desirable, -above))}

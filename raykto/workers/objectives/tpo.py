@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 from raykto.workers.config import option
 from raykto.workers.errors import UsageError
-from raykto.workers.objectives.base import Objective, Scores, log_sigmoid, paired_rewards, token_mean_nll
+from raykto.workers.objectives.base import Objective, Scores, accuracy, log_sigmoid, paired_rewards, token_mean_nll
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,17 +19,18 @@ class TPO(Objective):
     needs = "triples"
     answers = 3
     default_learning_rate = 5e-7
+    best_by = "eval/accuracy"
 
     beta: float = option(0.01, "Scale of the contrastive term.", above=0)
     loss_type: Literal["sigmoid", "hinge", "ipo", "tpo-l"] = option("sigmoid", "As in TRL.")
-    label_smoothing: float = option(0.0, "For sigmoid and tpo-l: the share of pairs thought to be flipped.", least=0)
+    label_smoothing: float = option(
+        0.0, "For sigmoid and tpo-l: the share of pairs thought to be flipped.", least=0, below=0.5
+    )
     tpo_alpha: float = option(1.0, "Weight of the token-mean NLL of the gold answer.", least=0)
     tpo_l_gamma: float = option(0.5, "Target margin of tpo-l.", least=0)
 
     def check(self) -> None:
         super().check()
-        if self.label_smoothing >= 0.5:
-            raise UsageError("--label_smoothing must be below 0.5.")
         if self.label_smoothing and self.loss_type in ("hinge", "ipo"):
             raise UsageError("--label_smoothing has an effect only with --loss_type sigmoid or tpo-l, as in TRL.")
 
@@ -54,4 +55,4 @@ class TPO(Objective):
     def metrics(self, scores: Scores) -> dict[str, Tensor]:
         chosen, rejected, _ = self._rewards(scores).unbind(1)
         nll = token_mean_nll(scores.logps[:, 2], scores.tokens[:, 2])
-        return {"accuracy": (chosen > rejected).double().mean(), "nll": nll}
+        return {"accuracy": accuracy(chosen - rejected), "nll": nll}

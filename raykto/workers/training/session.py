@@ -69,7 +69,8 @@ class Session:
         if not progress.steps:
             self._evaluate(0)
             progress.answers_before = self._answer_samples()
-        eval_every = config.eval_every or max(10, -(-self._total // 4))
+        usual = -(-self._total // 20) if config.early_stopping else max(10, -(-self._total // 4))
+        eval_every = config.eval_every or usual
         for metrics in () if self._stalled() else train(self.policy, self._optimizer, job, len(progress.steps)):
             step = int(metrics["step"])
             progress.steps.append(metrics | {"memory_gb": self._peak_memory() / GB})
@@ -124,10 +125,13 @@ class Session:
         rows = zip(job.config.sample_prompts or prompts, progress.answers_before, self._answer_samples(), strict=True)
         samples = [dict(zip(("prompt", "before", "after"), row, strict=True)) for row in rows]
         export(self.policy, job, job.output / "model", self._tokenizer)
-        if best and best != len(progress.steps) and (manifest := self._checkpoints.whole(best)):
+        manifest = self._checkpoints.whole(best) if best and best != len(progress.steps) else None
+        if best and manifest:
             self._checkpoints.restore(best, manifest)
             export(self.policy, job, job.output / "best_model", self._tokenizer)
-        self._report("finished", {"samples": samples, "rewards": progress.rewards})
+        self._report(
+            "finished", {"samples": samples, "rewards": progress.rewards, "best_model_step": manifest and best}
+        )
 
     def _peak_memory(self) -> int:
         if self.job.gpu:
