@@ -66,7 +66,7 @@ class Progress:
 
     def __init__(self, label: str, total: int, unit: str, done: int = 0) -> None:
         self._label, self._total, self._unit, self._first = label, total, unit, done
-        self._started, self._shown = time.monotonic(), float("-inf")
+        self._started, self._shown, self._warming_up = time.monotonic(), float("-inf"), True
 
     def _is_due(self, since: float) -> bool:
         now = time.monotonic()
@@ -79,6 +79,8 @@ class Progress:
             log.info("%s %s %s", self._label, f"{done:,}", self._unit)
 
     def show(self, done: int, note: str = "") -> None:
+        if self._warming_up and done > self._first:  # the first result's time is mostly start-up
+            self._warming_up, self._started, self._first = False, time.monotonic(), done
         if done < self._total and not self._is_due(self._shown):
             return
         now = self._shown = time.monotonic()

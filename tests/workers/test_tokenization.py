@@ -224,7 +224,7 @@ def test_encoding_in_pieces_equals_encoding_whole(scheme):
     for _ in range(300):
         head = "".join(rng.choices(parts, k=8))
         texts = [head + "".join(rng.choices(parts, k=rng.randint(0, 4))) for _ in range(3)]
-        for text, pieces in zip(texts, encoder.pieces(texts), strict=True):
+        for text, pieces in zip(texts, map(encoder.pieces, texts), strict=True):
             encoded = encoder.encode(set(pieces), False)
             assert np.concatenate([encoded[piece] for piece in pieces]).tolist() == tokenizer.encode(
                 text, add_special_tokens=False

@@ -1,6 +1,7 @@
 """Tokenizes and truncates shards in a Ray Data actor pool. Both results are cached; a full hit starts no actor."""
 
 import pickle
+import sys
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from raykto.orchestrator.cache import Cache, Entry, key_of
+from raykto.orchestrator.cluster import tokenizer_environment
 from raykto.orchestrator.data import Data, assemble
 from raykto.orchestrator.inputs import Inputs
 from raykto.orchestrator.logs import Progress, log
@@ -33,6 +35,9 @@ class Preparer:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
+        """Only an actor, whose process ends with it, may ask for this."""
+        if not self.spec.trust_remote_code:
+            sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # transformers would import it for nothing
         return Tokenizer(self.spec)
 
     def tokens_key(self, shard: str) -> str:
@@ -79,7 +84,7 @@ def _run_pool(settings: tuple[Any, ...], shards: list[str], actors: int) -> int:
         num_cpus=1,
         max_restarts=0,  # the whole pool is run again instead, on the shards still missing
         max_task_retries=0,
-        runtime_env={"env_vars": {"TOKENIZERS_PARALLELISM": "false"}},
+        runtime_env=tokenizer_environment(),
     )
     progress, tokenized = Progress("prepare  ", len(shards), "shards"), 0
     for done, result in enumerate(results.iter_rows(), 1):

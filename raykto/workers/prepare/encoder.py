@@ -1,12 +1,15 @@
-"""Text to token ids, encoding what a prompt and its answers share only once."""
+"""Text to token ids, encoding a turn that several texts share only once."""
 
-import os
 import re
+from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from raykto.workers.records import Array
+
+BATCH = 64  # texts; the tokenizer's own results are large, and are fastest while they stay in the CPU's cache
 
 
 class Encoder:
@@ -32,20 +35,18 @@ class Encoder:
             self._backend.no_truncation()
             self._backend.no_padding()
 
-    def pieces(self, texts: list[str]) -> list[list[str]]:
-        """Cut texts into their shared head and their own tails."""
-        shortest = min(texts, key=len)
-        shared = shortest if all(text.startswith(shortest) for text in texts) else os.path.commonprefix(texts)
-        cut = max((wall.start() for wall in self._walls.finditer(shared)), default=0) if self._walls else 0
-        return [[shared[:cut], text[cut:]] if cut else [text] for text in texts]
+    def pieces(self, text: str) -> list[str]:
+        """About one for each turn."""
+        cuts = sorted({0, *(wall.start() for wall in self._walls.finditer(text))}) if self._walls else [0]
+        return [text[start:end] for start, end in pairwise([*cuts, len(text)])]
+
+    def _ids(self, texts: list[str], add_special_tokens: bool) -> Iterable[list[int]]:
+        if self._backend and not add_special_tokens:
+            return (each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False))
+        return self._tokenizer(texts, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
 
     def encode(self, texts: set[str], add_special_tokens: bool) -> dict[str, Array]:
         ordered = list(texts)
-        if not ordered:
-            return {}
-        if self._backend and not add_special_tokens:
-            encodings = self._backend.encode_batch_fast(ordered, add_special_tokens=False)
-            encoded = (encoding.ids for encoding in encodings)
-        else:
-            encoded = self._tokenizer(ordered, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
+        batches = (ordered[start : start + BATCH] for start in range(0, len(ordered), BATCH))
+        encoded = (ids for batch in batches for ids in self._ids(batch, add_special_tokens))
         return {text: np.array(ids, np.int32) for text, ids in zip(ordered, encoded, strict=True)}

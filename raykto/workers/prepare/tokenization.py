@@ -136,7 +136,7 @@ class Tokenizer:
         if getattr(self.backend, "sanitize_control_tokens", False):  # only the tokenizer knows which text is the user's
             ids = [np.array(self._template.render(turns, record, asking, True), np.int32) for turns, asking in chats]
             return _Rendered(form, ids=ids, tools_unused=unused)
-        return _Rendered(form, self._encoder.pieces(texts), tools_unused=unused)
+        return _Rendered(form, list(map(self._encoder.pieces, texts)), tools_unused=unused)
 
     def _render_raw(self, record: Record) -> _Rendered:
         prompt = f"{record.system}\n\n{record.prompt}" if record.system else str(record.prompt)
@@ -146,7 +146,7 @@ class Tokenizer:
         return _Rendered(Form.RAW, texts, None, not self._has_bos(texts[-1][0]), bool(record.tools))
 
     def _encode(self, batch: list[_Rendered]) -> Any:
-        """Yield each item's ids, having encoded every distinct piece of the batch in one call."""
+        """Yield each item's ids, having encoded every distinct piece of the batch once."""
         pieces: dict[bool, set[str]] = {False: set(), True: set()}
         for item in batch:
             pieces[item.add_special_tokens].update(piece for text in item.texts or () for piece in text)
