@@ -7,18 +7,27 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from raykto.workers.model.remaking import with_recipe
+
 Fusion = Literal["none", "by hand", "compiled"]
 _GATED_MLP = {"gate_proj", "up_proj", "down_proj", "act_fn"}
+
+
+def _normed(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+    return (x * scale).mul_(weight)
+
+
+def _gated(gate: Tensor, up: Tensor) -> Tensor:
+    return nn.functional.silu(gate).mul_(up)
 
 
 class _RmsNorm(torch.autograd.Function):
     """Keeps its input alone, where autograd keeps the normalised copy too."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        scale = (torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_() / x.shape[-1] + epsilon).rsqrt_()
+    def forward(ctx: Any, x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight, scale)
-        return (x * scale).mul_(weight)
+        return _normed(x, weight, scale)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -35,25 +44,27 @@ class _SwiGlu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
-        return nn.functional.silu(gate).mul_(up)
+        return _gated(gate, up)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = ctx.saved_tensors
         for_gate = gradient * up
         torch.ops.aten.silu_backward.grad_input(for_gate, gate, grad_input=for_gate)
-        return for_gate, nn.functional.silu(gate).mul_(gradient)
+        return for_gate, _gated(gate, gradient)
 
 
 def _norm(module: Any, x: Tensor) -> Tensor:
-    return _RmsNorm.apply(x, module.weight, module.variance_epsilon)
+    squares = torch.linalg.vector_norm(x.detach(), dim=-1, keepdim=True).square_()
+    inputs = x, module.weight, (squares / x.shape[-1] + module.variance_epsilon).rsqrt_()
+    return with_recipe(_RmsNorm.apply(*inputs), _normed, *inputs)
 
 
 def _mlp(module: Any, x: Tensor) -> Tensor:
     gate, up = module.gate_proj(x), module.up_proj(x)
-    return module.down_proj(
-        _SwiGlu.apply(gate, up) if torch.is_grad_enabled() else nn.functional.silu(gate, True).mul_(up)
-    )
+    if not torch.is_grad_enabled():
+        return module.down_proj(nn.functional.silu(gate, inplace=True).mul_(up))
+    return module.down_proj(with_recipe(_SwiGlu.apply(gate, up), _gated, gate, up))
 
 
 def _plain_attributes(module: nn.Module) -> set[str]:

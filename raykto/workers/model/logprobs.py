@@ -1,6 +1,7 @@
 """Summed log-probs of sequences. Backbone and head run inside one `forward`, which is what DDP and FSDP wrap."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ from raykto.workers.model.fusion import Fusion, compiler, fuse
 from raykto.workers.model.head import Head
 from raykto.workers.model.loading import decoder_layers, language_model
 from raykto.workers.model.packing import MOST_PADDING, Item, Pass, packs_within, rows_within
+from raykto.workers.model.remaking import keeping_recipes
 from raykto.workers.model.router import balance_losses
 from raykto.workers.model.spec import Precision
 from raykto.workers.records import Array
@@ -86,7 +88,7 @@ class LogProbs(nn.Module):
         shared = passes[0].layout if without_gradient else None
         if shared:
             shared.kept = []
-        with self.autocast():
+        with self.autocast(), keeping_recipes() if self.path.fusion == "by hand" else nullcontext():
             for work in passes:
                 result = result + self._run(work, slots)
             if shared and without_gradient:
