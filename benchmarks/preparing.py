@@ -9,6 +9,7 @@ import shutil
 from benchmarks import raykto_runs, trl_runs
 from benchmarks.cases import MAX_LENGTH, MODEL, TRL_SETTINGS
 from benchmarks.costs import seconds_of, show
+from raykto.orchestrator.environments import tokenizer_environment
 
 
 def distinct_rows(bench, count):
@@ -52,7 +53,13 @@ def beside_trl(bench):
             settings | {"dataset_num_proc": os.cpu_count()},
         )
         return trl_runs.launch(
-            scratch, {}, objective="kto", model=MODEL, data=str(data), settings=settings, prepare_only=True
+            scratch,
+            tokenizer_environment()["env_vars"],
+            objective="kto",
+            model=MODEL,
+            data=str(data),
+            settings=settings,
+            prepare_only=True,
         )
 
     def ours(scratch):

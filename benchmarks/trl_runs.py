@@ -5,9 +5,9 @@ import sys
 
 from benchmarks.cases import BATCH_SIZE, MAX_LENGTH, TRL_SETTINGS
 from benchmarks.measure import measure
+from raykto.orchestrator.environments import cpu_allocator
 
-# Not a TRL setting, but it makes TRL a fifth faster on CPU, and raykto tunes its allocator too.
-ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40), "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+ALLOCATOR = cpu_allocator()  # raykto's. Not a TRL setting, but it makes TRL faster too
 
 
 def launch(scratch, env=ALLOCATOR, **spec):

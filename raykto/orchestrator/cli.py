@@ -1,7 +1,6 @@
 """The `raykto` command. Heavy imports wait until the options are known to be good."""
 
 import atexit
-import gc
 import os
 import sys
 import traceback
@@ -11,6 +10,7 @@ from typing import NoReturn
 
 from raykto import __version__
 from raykto.orchestrator import logs
+from raykto.orchestrator.environments import collect_seldom
 from raykto.orchestrator.job_config import Parser, default_cache, parse
 from raykto.workers.errors import RunError, UsageError
 from raykto.workers.objectives import OBJECTIVES
@@ -27,7 +27,7 @@ USAGE = f"""usage: raykto COMMAND [options]
 def _train(objective: str, arguments: list[str]) -> None:
     request, _ = parse(objective, arguments)
     logs.set_up(request.config.verbose)
-    gc.set_threshold(50_000)  # importing torch and Ray otherwise spends a tenth of its time collecting
+    collect_seldom()
     from raykto.orchestrator.pipeline import run_job
 
     run_job(request)

@@ -9,20 +9,9 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from unittest import mock
 
 from raykto.workers.errors import UsageError
-
-# glibc otherwise returns each large tensor to the kernel, and pays for its pages again at the next step.
-CPU_ALLOCATOR = {
-    "MALLOC_ARENA_MAX": "1",
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(2**40),
-    # Small chunks that are set aside for reuse keep the tensors around them from merging into one free block.
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
-}
-GPU_ALLOCATOR = {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
 
 
 def is_private() -> bool:
@@ -44,20 +33,6 @@ def configure() -> None:
         )
         for library in ("GLOO", "NCCL"):
             os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
-
-
-def worker_environment(gpu: bool, threads: int) -> dict[str, dict[str, str]]:
-    allocator = {name: os.environ.get(name, value) for name, value in (GPU_ALLOCATOR if gpu else CPU_ALLOCATOR).items()}
-    return {"env_vars": allocator | {"OMP_NUM_THREADS": str(threads)}}
-
-
-def tokenizer_environment() -> dict[str, dict[str, str]]:
-    """Tokenizers allocate for every word, which the jemalloc that Ray ships does faster than glibc."""
-    import ray
-
-    jemalloc = Path(ray.__file__).parent / "core/libjemalloc.so"
-    preload = {"LD_PRELOAD": str(jemalloc)} if jemalloc.exists() and "LD_PRELOAD" not in os.environ else {}
-    return {"env_vars": {"TOKENIZERS_PARALLELISM": "false"} | preload}
 
 
 def _quieten() -> None:

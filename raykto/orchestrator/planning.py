@@ -107,7 +107,8 @@ def arrange(
     require_partners(data.train, request.objective)
     _require_comparable(data, trials)
     precision = resources.precision(request.config)
-    footprint = Footprint(shapes[0], precision, inputs.model.spec.quantize)
+    remakes = shapes[0].by_hand and precision == "fp32" and not (resources.gpu or request.config.compile)
+    footprint = Footprint(shapes[0], precision, inputs.model.spec.quantize, remakes)
     share, side_by_side, fit = _place_trials(inputs, data, resources, footprint, len(trials))
     reference = None
     if request.objective.needs_reference:

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from raykto.orchestrator.cache import Cache, Entry, key_of
-from raykto.orchestrator.cluster import tokenizer_environment
 from raykto.orchestrator.data import Data, assemble
+from raykto.orchestrator.environments import tokenizer_environment
 from raykto.orchestrator.inputs import Inputs
 from raykto.orchestrator.logs import Progress, log
 from raykto.orchestrator.resources import Resources

@@ -10,7 +10,7 @@ import ray
 from ray.train import FailureConfig, RunConfig, ScalingConfig, UserCallback
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from raykto.orchestrator.cluster import worker_environment
+from raykto.orchestrator.environments import collect_seldom, worker_environment
 from raykto.orchestrator.resources import Share
 from raykto.orchestrator.stages.lean_trainer import LeanTrainer
 from raykto.orchestrator.stages.mailbox import Event, Mailbox
@@ -23,6 +23,7 @@ RAY_TRAIN_START_TIMEOUT = 60  # seconds that Ray Train waits for resources in ea
 
 
 def _work(settings: dict[str, Any]) -> None:
+    collect_seldom()
     from raykto.workers.training.session import Session
 
     job, mailbox = ray.get(settings["job"]), settings["mailbox"]

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
-from raykto.orchestrator.cluster import worker_environment
+from raykto.orchestrator.environments import collect_seldom, worker_environment
 from raykto.orchestrator.resources import Share, reserved
 from raykto.workers.config import Config
 from raykto.workers.errors import RunError, UsageError
@@ -19,6 +19,7 @@ from raykto.workers.token_store import TokenStore
 
 class ScoringActor:
     def __init__(self, spec: ScorerSpec, store: TokenStore) -> None:
+        collect_seldom()
         self._spec, self._store = spec, store
 
     @cached_property

@@ -59,3 +59,10 @@ def speed_up_linears(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) is nn.Linear:
             module.forward = partial(_forward, module)  # type: ignore[method-assign]
+
+
+def lay_out_for_scoring(model: Any) -> None:
+    """oneDNN reads a transposed weight faster in the forward product, and slower in the backward one."""
+    for module in model.modules() if _has_onednn() else ():
+        if type(module) is nn.Linear and module is not model.get_output_embeddings():
+            module.weight.data = module.weight.data.T.contiguous().T

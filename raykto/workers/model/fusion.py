@@ -87,8 +87,17 @@ def compiler(fusion: Fusion) -> Callable[[Any], Any]:
     return partial(torch.compile, dynamic=True) if fusion == "compiled" else lambda function: function
 
 
+def _fusable(model: nn.Module) -> list[nn.Module]:
+    named = (module for module in model.modules() if type(module).__name__.endswith(("RMSNorm", "MLP")))
+    return [module for module in named if not hasattr(module, "experts")]
+
+
+def is_all_by_hand(layer: nn.Module) -> bool:
+    modules = _fusable(layer)
+    return getattr(layer, "mlp", None) in modules and all(map(_by_hand, modules))
+
+
 def fuse(model: nn.Module, fusion: Fusion) -> None:
-    for module in model.modules():
-        if type(module).__name__.endswith(("RMSNorm", "MLP")) and not hasattr(module, "experts"):
-            by_hand = _by_hand(module) if fusion == "by hand" else None
-            module.forward = by_hand or partial(compiler(fusion)(type(module).forward), module)
+    for module in _fusable(model):
+        by_hand = _by_hand(module) if fusion == "by hand" else None
+        module.forward = by_hand or partial(compiler(fusion)(type(module).forward), module)

@@ -15,6 +15,7 @@ from raykto.workers.model.attention import TREE, use_attention
 from raykto.workers.model.cpu_linear import speed_up_linears
 from raykto.workers.model.fusion import Fusion, compiler, fuse
 from raykto.workers.model.head import Head
+from raykto.workers.model.last_layer import skip_unscored_rows
 from raykto.workers.model.loading import decoder_layers, language_model
 from raykto.workers.model.packing import MOST_PADDING, Item, Pass, packs_within, rows_within
 from raykto.workers.model.remaking import keeping_recipes
@@ -54,7 +55,7 @@ class LogProbs(nn.Module):
         super().__init__()
         self.model, self.precision, self.device, self.router_weight = model, precision, device, router_weight
         self.path, self.head, self.padding = Path(), Head(1.0, None, compiler("none")), MOST_PADDING
-        text = model.config.get_text_config()
+        self._skips_rows, text = False, model.config.get_text_config()
         # SDPA silently leaves soft-capping out.
         self.own_attention = "eager" if getattr(text, "attn_logit_softcapping", None) else text._attn_implementation
         model.eval()  # no dropout or router noise, or the policy would differ from its own reference
@@ -73,6 +74,7 @@ class LogProbs(nn.Module):
         self.path, self.head = path, Head(scale, cap, compiler(path.fusion))
         use_attention(self.model, TREE if path.packed else self.own_attention)
         fuse(language_model(self.model), path.fusion)
+        self._skips_rows = path.fusion != "none" and skip_unscored_rows(self.model)
 
     def passes(self, items: list[Item], budget: int) -> list[Pass]:
         if self.path.packed:
@@ -104,6 +106,7 @@ class LogProbs(nn.Module):
             # With a mask given, transformers does not search the positions for packed sequences: a host sync.
             inputs |= {"position_ids": work.positions, "attention_mask": torch.ones_like(work.ids)}
             inputs |= {"tree_layout": work.layout, "fused_attention": self.path.fused_attention}
+            inputs |= {"scored_rows": work.picks} if self._skips_rows else {}
         if hasattr(self.model.config.get_text_config(), "output_router_logits"):
             inputs["output_router_logits"] = balancing
         if self.path.blocked_head:
@@ -121,12 +124,12 @@ class LogProbs(nn.Module):
         return torch.stack([sums.index_add(0, work.slots, logps.double()), balance])
 
     def _up_to_head(self, inputs: dict[str, Any]) -> tuple[Any, Tensor]:
-        """Run the whole model, but take the head's input and leave it one position to project."""
+        """Run the whole model, but take the head's input and leave it no position to project."""
         taken = []
 
         def take(module: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
             taken.append(arguments[0])
-            return arguments[0][:, :1].detach()
+            return arguments[0][:, :0].detach()
 
         with self.model.get_output_embeddings().register_forward_pre_hook(take):
             return self.model(**inputs), taken[0]

@@ -33,6 +33,7 @@ class Footprint:
     shape: Shape
     precision: Precision
     quantize: bool = False
+    remakes: bool = False  # norms' and MLPs' results are made again for backward, not kept
 
     @property
     def _width(self) -> int:
@@ -57,7 +58,10 @@ class Footprint:
         keys = 2 * shape.key_width * self._width
         projected = 2 * shape.hidden + 2 * shape.query_width + 4 * shape.mlp_width
         layer = 4 * 4 * shape.hidden + projected * self._width + keys
-        return SLACK * (shape.layers * (4 * shape.hidden + keys) + 2 * layer if checkpointing else shape.layers * layer)
+        if checkpointing:
+            return SLACK * (shape.layers * (4 * shape.hidden + keys) + 2 * layer)
+        kept = 4 * 2 * (shape.hidden + shape.query_width + shape.mlp_width) + keys if self.remakes else layer
+        return SLACK * shape.layers * kept
 
     def training(self, fit: Fit, workers: int, tokens: int) -> float:
         buckets = 4 * (self.shape.lora_parameters or self.shape.parameters)  # DDP's, beside accumulating gradients

@@ -2,6 +2,7 @@
 
 from raykto.workers.config import Lora
 from raykto.workers.model.adapters import adapt
+from raykto.workers.model.fusion import is_all_by_hand
 from raykto.workers.model.loading import decoder_layers, skeleton
 from raykto.workers.model.model_config import first_size, rotary_switch
 from raykto.workers.model.spec import ModelSpec, Shape
@@ -31,5 +32,6 @@ def read_shape(spec: ModelSpec, lora: Lora) -> Shape:
         key_width=first_size(text, "num_key_value_heads", default=heads) * head_width,
         mlp_width=experts * (first_size(text, "moe_intermediate_size", default=dense) + hidden) if experts else dense,
         vocabulary=vocabulary,
+        by_hand=bool(layer_sizes) and all(map(is_all_by_hand, decoder_layers(model))),
         rotary_switch=rotary_switch(model.config),
     )

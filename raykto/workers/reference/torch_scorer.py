@@ -5,6 +5,7 @@ import torch
 from raykto.workers.model import process
 from raykto.workers.model.adapters import trained_adapter
 from raykto.workers.model.comparison import choose_path
+from raykto.workers.model.cpu_linear import lay_out_for_scoring
 from raykto.workers.model.loading import keep_residual_in_fp32, load_weights
 from raykto.workers.model.logprobs import SCORING_BUDGET, LogProbs
 from raykto.workers.records import Array, Sequence
@@ -19,6 +20,8 @@ class TorchScorer:
         if spec.model.adapter:
             trained_adapter(model, spec.model, trainable=False)
         keep_residual_in_fp32(model)
+        if device.type == "cpu" and spec.precision == "fp32":
+            lay_out_for_scoring(model)
         self._logprobs = LogProbs(model.requires_grad_(False), spec.precision, device)
         choose_path(self._logprobs, spec.max_length, spec.unshared, compiled=False)
 
