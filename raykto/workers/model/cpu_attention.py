@@ -24,8 +24,21 @@ def _times(left: Tensor, right: Tensor) -> Tensor:
 
 
 @lru_cache(maxsize=2)
-def _future(size: int, dtype: torch.dtype) -> Tensor:
-    return torch.full((size, size), -torch.inf, dtype=dtype).triu(1)[:, None]
+def _runs(layout: Layout, dtype: torch.dtype) -> list[tuple[Segment, Tensor]]:
+    """The segments, each with the mask among one block's own tokens. Short branches of a prompt share a block."""
+    groups: list[list[Segment]] = []
+    for segment in layout.segments:
+        if not (groups and groups[-1][0][2:] == segment[2:] and segment.end - groups[-1][0].start <= QUERIES):
+            groups.append([])
+        groups[-1].append(segment)
+    runs = []
+    for group in groups:
+        run = group[0]._replace(end=group[-1].end)
+        mask = torch.full((min(QUERIES, run.end - run.start),) * 2, -torch.inf, dtype=dtype).triu(1)
+        for later in group[1:]:
+            mask[later.start - run.start :, : later.start - run.start] = -torch.inf
+        runs.append((run, mask[:, None]))
+    return runs
 
 
 def _visible(own: Tensor, prefixes: Tensor, segment: Segment) -> Tensor:
@@ -33,7 +46,7 @@ def _visible(own: Tensor, prefixes: Tensor, segment: Segment) -> Tensor:
     return torch.cat([prefixes[0, :, prefix_start:prefix_end], own[0, :, start:end]], dim=1)
 
 
-def _blocks(queries: Tensor, keys: Tensor, segment: Segment) -> Iterator[tuple[slice, slice, int, Tensor]]:
+def _blocks(queries: Tensor, keys: Tensor, segment: Segment, mask: Tensor) -> Iterator[tuple[slice, slice, int, Tensor]]:
     """For each block: its key heads, its rows among the queries, how many keys it sees, and its weights."""
     heads, _, group, _ = queries.shape
     for first in range(segment.start, segment.end, QUERIES):
@@ -42,7 +55,7 @@ def _blocks(queries: Tensor, keys: Tensor, segment: Segment) -> Iterator[tuple[s
         together = heads if count * group * seen < SMALL_BLOCK else 1
         for some in (slice(head, head + together) for head in range(0, heads, together)):
             logits = _times(queries[some, rows].flatten(1, 2), keys[some, :seen])
-            logits.view(together, count, group, seen)[..., -count:] += _future(QUERIES, logits.dtype)[:count, :, :count]
+            logits.view(together, count, group, seen)[..., -count:] += mask[:count, :, :count]
             yield some, rows, seen, logits.softmax(-1)
 
 
@@ -66,11 +79,11 @@ class CpuTreeAttention(torch.autograd.Function):
         grouped = _by_key_head(by_token, heads)
         queries, output = torch.mul(grouped, scale, out=query.new_empty(grouped.shape)), query.new_empty(by_token.shape)
         outputs = _by_key_head(output, heads)
-        for segment in layout.segments:
+        for segment, mask in _runs(layout, query.dtype):
             keys, values = (
                 _visible(*pair, segment) for pair in zip((key, value), earlier or (key, value), strict=True)
             )
-            for some, rows, seen, weights in _blocks(queries, keys, segment):
+            for some, rows, seen, weights in _blocks(queries, keys, segment, mask):
                 outputs[some, rows] = _times(weights, values[some, :seen].mT).unflatten(1, (-1, queries.shape[2]))
         ctx.save_for_backward(queries, key, value)
         ctx.layout, ctx.scale = layout, scale
@@ -82,10 +95,10 @@ class CpuTreeAttention(torch.autograd.Function):
         heads, _, group, _ = queries.shape
         gradients, for_query = _by_key_head(gradient, heads).contiguous(), gradient.new_empty(gradient.shape)
         for_queries, for_key, for_value = _by_key_head(for_query, heads), torch.zeros_like(key), torch.zeros_like(value)
-        for segment in ctx.layout.segments:
+        for segment, mask in _runs(ctx.layout, queries.dtype):
             keys, values = _visible(key, key, segment), _visible(value, value, segment)
             for_keys, for_values = (each.new_zeros(each.mT.shape) for each in (keys, values))
-            for some, rows, seen, weights in _blocks(queries, keys, segment):
+            for some, rows, seen, weights in _blocks(queries, keys, segment, mask):
                 for_output = gradients[some, rows].flatten(1, 2)
                 for_weights = _times(for_output, values[some, :seen])
                 for_logits = torch.ops.aten._softmax_backward_data(for_weights, weights, -1, weights.dtype)
