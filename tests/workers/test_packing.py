@@ -107,7 +107,6 @@ def test_compiled_code_is_right_and_never_compiles_for_a_new_shape(monkeypatch):
 
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend=counting, **options))
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # as on a GPU
     monkeypatch.setattr("raykto.workers.model.logprobs.speed_up_linears", lambda model: None)
     logprobs, own = wrapped(Path(True, True, True, "compiled"))
     counts = []
@@ -115,6 +114,27 @@ def test_compiled_code_is_right_and_never_compiles_for_a_new_shape(monkeypatch):
         check_against_plain(logprobs, own, seed)
         counts.append(len(graphs))
     assert counts[0] > 0 and counts[1] == counts[-1]
+
+
+@pytest.mark.slow
+def test_code_from_the_real_compiler_is_right():
+    torch.compiler.reset()
+    logprobs, own = wrapped(Path())
+    assert choose_path(logprobs, 512, compiled=True).fusion == "compiled"
+    logprobs.checkpoint_activations()
+    for seed in range(2):
+        check_against_plain(logprobs, own, seed)
+
+
+def test_backward_keeps_a_third_less_with_recipes():
+    def kept(fusion):
+        logprobs, _ = wrapped(Path(True, True, True, fusion), num_hidden_layers=6)
+        with torch.profiler.profile(profile_memory=True) as profile:
+            result = logprobs([pack([(0, Sequence(*np.arange(200, dtype=np.int32).reshape(2, -1)))], CPU)], 1)
+        assert result.requires_grad
+        return sum(event.self_cpu_memory_usage for event in profile.events())
+
+    assert 0 < kept("by hand") < 0.67 * kept("none")
 
 
 def test_a_micro_batch_reads_nothing_back_from_the_device():

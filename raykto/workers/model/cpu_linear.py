@@ -13,6 +13,8 @@ def _has_onednn() -> bool:
 
 
 def _suits(x: Tensor, weight: Tensor) -> bool:
+    if torch.compiler.is_compiling():  # inductor has no lowering for this call
+        return False
     exact = x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     return x.is_cpu and exact and x.numel() >= 16 * x.shape[-1] and _has_onednn() and torch.backends.mkldnn.enabled  # type: ignore[return-value]
 
