@@ -91,5 +91,5 @@ CASES = {
     "tpo-chat-paired": Case("tpo", "chat-paired", 8, with_gold),
     "tpo-long-prompt": Case("tpo", "long-prompt", 8, lambda rows: ranked(rows, "reference", "chosen", "rejected")),
     "sft-chat": Case("sft", "chat-unpaired", 16, unlabelled),
-    "kto-sweep": Case("kto", "chat-unpaired", 16, learning_rates=(5e-7, 1e-6, 2e-6, 5e-6)),
+    "kto-sweep": Case("kto", "chat-unpaired", 32, learning_rates=(5e-7, 1e-6, 2e-6, 5e-6)),
 }

@@ -8,6 +8,7 @@ from raykto.workers.model import attention, cpu_attention, head
 from raykto.workers.model.comparison import choose_path
 from raykto.workers.model.logprobs import LogProbs, Path
 from raykto.workers.model.packing import pack, packs_within, rows_within
+from raykto.workers.model.remaking import keeping_recipes, with_recipe
 from raykto.workers.records import Sequence
 from tests.support import plain, tiny
 
@@ -135,6 +136,16 @@ def test_backward_keeps_a_third_less_with_recipes():
         return sum(event.self_cpu_memory_usage for event in profile.events())
 
     assert 0 < kept("by hand") < 0.67 * kept("none")
+
+
+@pytest.mark.parametrize("changed", [False, True])
+def test_a_recipe_serves_views_and_lapses_with_a_change_in_place(changed):
+    x, weight = torch.randn(2, 3, requires_grad=True), torch.ones(2, requires_grad=True)
+    with keeping_recipes():
+        doubled = with_recipe(x * 2, lambda x: x * 2, x)
+        doubled = doubled.add_(1) if changed else doubled
+        (doubled[1, 1:] * weight).sum().backward()
+    assert torch.equal(weight.grad, 2 * x[1, 1:] + changed)
 
 
 def test_a_micro_batch_reads_nothing_back_from_the_device():

@@ -46,7 +46,9 @@ def _visible(own: Tensor, prefixes: Tensor, segment: Segment) -> Tensor:
     return torch.cat([prefixes[0, :, prefix_start:prefix_end], own[0, :, start:end]], dim=1)
 
 
-def _blocks(queries: Tensor, keys: Tensor, segment: Segment, mask: Tensor) -> Iterator[tuple[slice, slice, int, Tensor]]:
+def _blocks(
+    queries: Tensor, keys: Tensor, segment: Segment, mask: Tensor
+) -> Iterator[tuple[slice, slice, int, Tensor]]:
     """For each block: its key heads, its rows among the queries, how many keys it sees, and its weights."""
     heads, _, group, _ = queries.shape
     for first in range(segment.start, segment.end, QUERIES):

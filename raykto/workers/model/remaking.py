@@ -12,12 +12,13 @@ def with_recipe(tensor: Tensor, recipe: Callable[..., Tensor], *inputs: Tensor) 
     """Say that `recipe(*inputs)` gives `tensor` again. It saves memory where backward keeps the inputs anyway."""
     if tensor.requires_grad:
         detached = [each.detach() for each in inputs]
-        tensor.recipe = cache(lambda: recipe(*detached))  # type: ignore[attr-defined]
+        tensor.recipes = {tensor._version: cache(lambda: recipe(*detached))}  # type: ignore[attr-defined]
     return tensor
 
 
 def _pack(tensor: Tensor) -> Any:
-    if recipe := getattr(tensor if tensor._base is None else tensor._base, "recipe", None):
+    recipes = getattr(tensor if tensor._base is None else tensor._base, "recipes", {})
+    if recipe := recipes.get(tensor._version):  # a change in place outdates it
         return recipe, tensor.shape, tensor.stride(), tensor.storage_offset()
     return tensor.detach()
 
