@@ -28,6 +28,6 @@ def skip_unscored_rows(model: Any) -> bool:
     """Return whether the model now takes `scored_rows`. A router's balance loss reads every token."""
     for layer in decoder_layers(model)[-1:]:
         if type(mlp := getattr(layer, "mlp", None)).__name__.endswith("MLP") and not hasattr(mlp, "experts"):
-            layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
+            layer.forward = partial(_forward, layer)
             return True
     return False
