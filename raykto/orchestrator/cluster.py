@@ -9,9 +9,19 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 from unittest import mock
 
 from raykto.workers.errors import UsageError
+
+# Nothing reads these on a private cluster, and each wake-up stalls all threads of a worker that uses every core.
+UNWATCHED = {
+    "enable_metrics_collection": False,
+    "event_stats": False,
+    "task_events_report_interval_ms": 0,
+    "io_context_event_loop_lag_collection_interval_ms": -1,
+    "gcs_pull_resource_loads_period_milliseconds": 10_000,
+}
 
 
 def is_private() -> bool:
@@ -35,6 +45,16 @@ def configure() -> None:
             os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
 
 
+def end_helpers() -> None:
+    """Ray Data leaves named actors behind, which it starts again on demand. On a shared cluster they are not ours."""
+    import ray
+
+    named: Any = ray.util.list_named_actors(all_namespaces=True) if is_private() else ()
+    for each in named:
+        if "Autoscaling" not in each["name"]:  # Ray Train needs this one next
+            ray.kill(ray.get_actor(**each))
+
+
 def _quieten() -> None:
     import ray.data
     import ray.train  # it sets up its logger when imported
@@ -51,7 +71,7 @@ def connected(verbose: bool) -> Iterator[None]:
     import ray
     from ray._private.node import Node
 
-    options = {"log_to_driver": verbose, "logging_level": logging.INFO if verbose else logging.ERROR}
+    options: dict[str, Any] = {"log_to_driver": verbose, "logging_level": logging.INFO if verbose else logging.ERROR}
     on_terminate = signal.getsignal(signal.SIGTERM)
     with ExitStack() as stack:
         if is_private():
@@ -63,7 +83,8 @@ def connected(verbose: bool) -> Iterator[None]:
             # The two monitors serve an autoscaler and forward logs; they only cost seconds here.
             unwanted = ["start_api_server", "start_monitor", *([] if verbose else ["start_log_monitor"])]
             with mock.patch.multiple(Node, **dict.fromkeys(unwanted, mock.DEFAULT)):
-                ray.init("local", include_dashboard=False, object_store_memory=1 << 29, _temp_dir=folder, **options)
+                options |= {"object_store_memory": 1 << 29, "_temp_dir": folder, "_system_config": UNWATCHED}
+                ray.init("local", include_dashboard=False, **options)
         else:
             stack.callback(ray.shutdown)
             try:

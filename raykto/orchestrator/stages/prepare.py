@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from raykto.orchestrator.cache import Cache, Entry, key_of
+from raykto.orchestrator.cluster import end_helpers
 from raykto.orchestrator.data import Data, assemble
 from raykto.orchestrator.environments import tokenizer_environment
 from raykto.orchestrator.inputs import Inputs
@@ -114,6 +115,7 @@ def prepare(inputs: Inputs, readings: list[Reading], resources: Resources) -> tu
             log.warning("A tokenizing actor failed; going on from the finished shards. %s", type(error).__name__)
         entries |= zip(missing, cache.get_many("truncated", map(key, missing)), strict=True)
         missing = [shard for shard in missing if entries[shard] is None]
+    end_helpers()
     files, indexes = [], []
     for source, reading in enumerate(readings):
         for shard in reading.shards:

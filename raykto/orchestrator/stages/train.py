@@ -58,7 +58,7 @@ def train(trials: list[tuple[Run, Job]], data: Data, share: Share, side_by_side:
                     break
             if stop.asked and (stop.since > STOP_GRACE or not any(record.is_training for record in running)):
                 break
-            time.sleep(0.1)
+            time.sleep(0.5)  # on CPU, every look takes time from the workers
     if stop.asked and not all(run.succeeded for run, _ in trials):
         raise KeyboardInterrupt
     has_a_model = any(other.succeeded for run, _ in trials[:1] if run.parent for other in run.parent.trials)
