@@ -37,4 +37,4 @@ def name_best(run: Run) -> None:
     run.result["diverged_trials"] = [trial.output.folder.name for trial in run.trials if not trial.succeeded]
     run.warn(best["warnings"], quietly=True)
     if tied := [other for other in ranked[1:] if merits[other] == merits[name]]:
-        run.warn({"tie": f"{name} ties with {' and '.join(tied)}. More held-out data would tell them apart."}, True)
+        run.warn({"tie": f"{name} ties with {'; '.join(tied)}. More held-out data would tell them apart."}, True)

@@ -105,8 +105,7 @@ class Tracker:
             # MLflow's default is the working directory, which under Ray may be a temporary one.
             beside = database.parent if database else data_home()
             artifacts = None if _is_server(self._uri) else (beside / "mlflow-artifacts").as_uri()
-            kind = {"mlflow.experimentKind": "custom_model_development"}  # or the dashboard opens on its traces
-            return str(self._client.create_experiment(self._config.experiment, artifacts, kind))
+            return str(self._client.create_experiment(self._config.experiment, artifacts))
 
     def _attach(self) -> None:
         experiment, tags = self._experiment(), {"raykto.run": self._uid}
