@@ -8,9 +8,11 @@ import signal
 import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from unittest import mock
+
+import psutil
 
 from raykto.workers.errors import UsageError
 
@@ -66,6 +68,20 @@ def _quieten() -> None:
         logging.getLogger(name).setLevel(logging.CRITICAL)
 
 
+def _shut_down(older: set[psutil.Process]) -> None:
+    """Ray Train's controller sometimes hangs while it exits, and would outlive the cluster."""
+    import ray
+
+    started = []
+    for child in set(psutil.Process().children()) - older:
+        with suppress(psutil.Error):
+            started += child.children(recursive=True)
+    ray.shutdown(wait_for_processes=True)
+    for process in started:
+        with suppress(psutil.Error):
+            process.kill()
+
+
 @contextmanager
 def connected(verbose: bool) -> Iterator[None]:
     import ray
@@ -78,7 +94,7 @@ def connected(verbose: bool) -> Iterator[None]:
             folder = tempfile.mkdtemp(prefix="raykto-", dir="/tmp")  # short, as it holds Unix sockets
             if not verbose:  # Ray's logs are in it
                 stack.callback(shutil.rmtree, folder, ignore_errors=True)
-            stack.callback(ray.shutdown, wait_for_processes=True)
+            stack.callback(_shut_down, set(psutil.Process().children()))
             # Even without a dashboard, Ray starts its usage module, which asks cloud metadata addresses.
             # The two monitors serve an autoscaler and forward logs; they only cost seconds here.
             unwanted = ["start_api_server", "start_monitor", *([] if verbose else ["start_log_monitor"])]
