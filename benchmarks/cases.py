@@ -84,6 +84,8 @@ CASES = {
     "kto-chat-unpaired": Case("kto", "chat-unpaired", 64),
     "kto-chat-paired": Case("kto", "chat-paired", 32),
     "kto-long-prompt": Case("kto", "long-prompt", 64),
+    "kto-rated-turns": Case("kto", "rated-turns", 64),
+    "kto-thumbs": Case("kto", "thumbs", 64),
     "kto-lora": Case("kto", "chat-unpaired", 16, lora_rank=16),
     "kto-unshared": Case("kto", "chat-unpaired", 16, hybrid=True),
     "dpo-chat-paired": Case("dpo", "chat-paired", 8, fitting),
