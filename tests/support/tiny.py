@@ -116,6 +116,22 @@ def feedback(count, seed=0, desirable=0.6):
     return rows[:count]
 
 
+def rated_turns(count, seed=0, systems=1):
+    """Every assistant turn of conversations that stand behind a few long system prompts. Some were regenerated."""
+    rng, rows = random.Random(seed), []
+    openings = [[{"role": "system", "content": sentence(rng, 20, 25)}] for _ in range(systems)]
+    while len(rows) < count:
+        turns = rng.choice(openings)
+        for _ in range(rng.randint(1, 5)):
+            turns = turns + user(sentence(rng, 3, 6))
+            for _ in range(rng.choice([1, 1, 2])):
+                label = rng.random() < 0.6
+                answer = assistant(f"{'good' if label else 'bad'} {sentence(rng, 2, 6)}")
+                rows.append({"prompt": turns, "completion": answer, "label": label})
+            turns = turns + answer
+    return rows[:count]
+
+
 def triples(count, seed=0):
     rng = random.Random(seed)
     names = ("chosen", "rejected", "reference")
