@@ -23,7 +23,10 @@ test-vllm: .venv-vllm/.installed
 	.venv-vllm/bin/pytest -m vllm tests/orchestrator/test_vllm.py
 
 test-gpu: $(VENV)/.dev
+	$(BIN)/pip install -q -c $(VENV)/constraints.txt liger-kernel
+	RAYKTO_TEST_GPUS=0 $(BIN)/pytest tests/workers/model/test_cuda.py
 	$(BIN)/python -m benchmarks.gpu
+	$(BIN)/python -m benchmarks.gpu --workload rated-turns
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

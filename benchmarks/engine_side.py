@@ -19,7 +19,7 @@ def main(engine, file):
         inputs, data = local.prepare(scratch, model=MODEL, data=file, max_length=MAX_LENGTH)
         sequences = load_sequences(data.store, data.train.slots.ravel())
     started = time.perf_counter()
-    scorer = load_scorer(ScorerSpec(engine, inputs.model.spec, "fp32", MAX_LENGTH, 49152, os.cpu_count()))
+    scorer = load_scorer(ScorerSpec(engine, inputs.model.spec, "fp32", MAX_LENGTH, os.cpu_count()))
     loaded, logps = time.perf_counter(), scorer.score(sequences)
     figures = {"start_seconds": loaded - started, "score_seconds": time.perf_counter() - loaded}
     del scorer

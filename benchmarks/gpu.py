@@ -1,11 +1,12 @@
-"""python -m benchmarks.gpu [--shape 1.5b|8b-lora] [--shape tiny --device cpu]
+"""python -m benchmarks.gpu [--shape 1.5b|8b-lora] [--workload NAME] [--shape tiny --device cpu]
 
 Checks the GPU path against the plain implementation, then times it beside TRL. It needs no Ray, vLLM or model hub:
-weights and tokens are random, at real shapes. TRL, with `datasets`, is needed only for its half.
+weights and tokens are random, at real shapes. Only TRL's half needs TRL, `datasets` and `liger-kernel`.
 """
 
 import argparse
 import gc
+import importlib.util
 import itertools
 import os
 import tempfile
@@ -17,9 +18,10 @@ import numpy as np
 import torch
 import transformers
 
-from benchmarks.synthetic import SHAPES, make_job, random_rows, save_random_model, trl_trainer
-from raykto.workers.model.memory import Footprint, choose_fit
-from raykto.workers.model.shape import read_shape
+from benchmarks.synthetic import SHAPES, WORKLOADS, make_job, rated_turns, save_random_model, trl_trainer
+from raykto.workers.model.packed.forest import Forest
+from raykto.workers.model.sizing.memory import Footprint, choose_fit
+from raykto.workers.model.sizing.shape import read_shape
 from raykto.workers.plan import load_sequences
 from raykto.workers.reference.scorer import ScorerSpec, disagreement, load_scorer
 from raykto.workers.training.batches import Batches
@@ -39,9 +41,9 @@ def release():
 
 def scored(job):
     """The job with its reference scores, and the seconds that scoring took."""
-    spec = ScorerSpec("torch", job.model, job.precision, job.config.max_length, 0, job.threads, int(job.gpu))
+    spec = ScorerSpec("torch", job.model, job.precision, job.config.max_length, job.threads, int(job.gpu))
     scorer, sequences = load_scorer(spec), load_sequences(job.store, job.train.slots.ravel())
-    scorer.score(sequences[:4])
+    scorer.score(sequences[:4])  # its compilation is start-up, as the trainer's is
     started, logps = time.perf_counter(), scorer.score(sequences)
     return replace(
         job, train=job.train.with_reference(logps.reshape(job.train.slots.shape))
@@ -51,35 +53,36 @@ def scored(job):
 def check(folder, sizes, gpu):
     """Two layers at the real width, in bf16, against one sequence at a time in fp32."""
     model = save_random_model(folder / "shallow", sizes | {"num_hidden_layers": 2})
-    job, _ = scored(make_job(folder, model, random_rows(8, sizes, answers=2), gpu, batch_size=8))
+    job, _ = scored(make_job(folder, model, rated_turns(16, sizes), gpu, batch_size=8))
     policy, examples = Policy(job), np.arange(8)
     logps, _ = Step(policy, job, job.train, examples).backward()
     own = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).to(policy.device)
-    pairs = [load_sequences(job.store, slots) for slots in job.train.slots]
-    rows = [(y.prompt, y.completion, z.completion, up) for (y, z), up in zip(pairs, job.train.desirable, strict=True)]
+    pairs = [load_sequences(job.store, slots) for slots in job.train.slots[examples]]
+    rows = [
+        (y.prompt, y.completion, z.completion, up) for (y, z), up in zip(pairs, job.train.desirable[:8], strict=True)
+    ]
     plain.kto_loss(own, own, rows, 0.1, job.objective.desirable_weight, job.objective.undesirable_weight)[0].backward()
     expected = np.array([plain.logp(own, each.prompt, each.completion).item() for pair in pairs for each in pair])
-    gap = disagreement(logps.numpy().ravel(), expected, job.train.slots["scored"].ravel(), "bf16")
+    gap = disagreement(logps.numpy().ravel(), expected, job.train.slots["scored"][examples].ravel(), "bf16")
     ours, theirs = (torch.cat([p.grad.flatten() for p in each.parameters()]) for each in (policy.logprobs, own))
     error = float((ours - theirs).norm() / theirs.norm())
     print(f"check: {policy.logprobs.path} path; gradients differ by {error:.1%}; log-probs {gap or 'agree'}")
     path = policy.logprobs.path
-    if gap or error > 0.1 or not path.fused_attention or (gpu and path.fusion != "compiled"):
-        raise SystemExit("The fast path is wrong, or the start-up comparison did not choose it.")
+    if gap or error > 0.1 or not path.packed or (gpu and (path.kernel, path.fusion) != ("flex", "compiled layers")):
+        raise SystemExit(f"The fast path is wrong, or the start-up comparison did not choose it. {policy.passed_over}")
 
 
 def model_flops(job, shape, steps):
-    """Matrix work that this step needs: prompts once, no recomputation, no weight gradients for frozen weights."""
+    """Matrix work that these steps need: shared tokens once, no recomputation, no gradients for frozen weights."""
     body, head = shape.parameters - shape.embedding_parameters, shape.vocabulary * shape.hidden
     passes, total = 2 if shape.lora_parameters else 3, 0.0
     for step in steps:
         slots = job.train.slots[Batches(len(job.train), job.config)[step]]
-        prompts = slots["prompt_length"][np.unique(slots["prompt_hash"][:, 0], return_index=True)[1], 0].astype(float)
-        lengths, attend = slots["length"].astype(float), 4 * shape.layers * shape.query_width
-        branches = lengths * (2 * (body + head) + attend * (slots["prompt_length"] + lengths / 2))
-        total += (
-            passes * ((prompts * (2 * body + attend * prompts / 2)).sum() + branches[:, 0].sum()) + branches[:, 1].sum()
-        )
+        forest = Forest(load_sequences(job.store, slots.T.ravel()), leading=len(slots))
+        per_node = 2.0 * body + 4.0 * shape.layers * shape.query_width * (forest.nodes.positions + 1)
+        trained, mismatched = 2.0 * head * slots["scored"].sum(axis=0)
+        total += passes * (per_node[: forest.leading_nodes].sum() + trained)
+        total += per_node[forest.leading_nodes :].sum() + mismatched
     return total
 
 
@@ -120,17 +123,19 @@ def time_trl(folder, job, rows):
             torch.cuda.synchronize() if job.gpu else None
             ends.append(time.perf_counter())
 
-    for checkpointing, size in itertools.product((False, True), (2, 4, 8, 16)):
+    ligers = (False, True) if job.gpu else (False,)  # Liger patches transformers for good, so it comes last
+    for liger, checkpointing, size in itertools.product(ligers, (False, True), (2, 4, 8, 16)):
+        setting = f"TRL, batch {size}, checkpointing {checkpointing}, Liger {liger}"
         if size > job.config.batch_size or (checkpointing and best < float("inf") and size < 8):
             continue
         ends.clear()
         try:
-            trl_trainer(folder, job, rows, size, checkpointing, Clock()).train()
+            trl_trainer(folder, job, rows, size, checkpointing, liger, Clock()).train()
             seconds = np.diff(ends[WARM_UP - 1 :]).mean()
             best = min(best, seconds)
-            print(f"TRL, batch {size}, checkpointing {checkpointing}: {seconds:.3f} s a step, peak {peak_gb():.1f} GB")
+            print(f"{setting}: {seconds:.3f} s a step, peak {peak_gb():.1f} GB")
         except torch.OutOfMemoryError:
-            print(f"TRL, batch {size}, checkpointing {checkpointing}: out of memory")
+            print(f"{setting}: out of memory")
         release()
     return best
 
@@ -141,17 +146,19 @@ def main():
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--batch_size", type=int, default=32)
-    parser.add_argument("--answers", type=int, default=1, help="per prompt")
+    parser.add_argument("--workload", choices=WORKLOADS, default="chat-unpaired")
     parser.add_argument("--no_trl", action="store_true")
     options = parser.parse_args()
     (sizes, rank), gpu = SHAPES[options.shape], options.device == "cuda"
     if gpu and not torch.cuda.is_available():
         parser.error("there is no GPU here")
+    if gpu and not options.no_trl and not importlib.util.find_spec("liger_kernel"):
+        parser.error("TRL at its best needs liger-kernel: install it, or give --no_trl")
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     with tempfile.TemporaryDirectory() as scratch:
         check(folder := Path(scratch), sizes, gpu)
         release()
-        rows = random_rows(options.steps * options.batch_size, sizes, options.answers)
+        rows = WORKLOADS[options.workload](options.steps * options.batch_size, sizes)
         job = make_job(folder, save_random_model(folder / "model", sizes), rows, gpu, options.batch_size, rank)
         ours = time_raykto(job)
         release()

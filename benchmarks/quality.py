@@ -27,7 +27,7 @@ def _write_slices(bench, scratch):
 
 def _held_out_auc(scratch, trained):
     """One scorer judges both models."""
-    from raykto.workers.model.spec import ModelSpec
+    from raykto.workers.model.loading.spec import ModelSpec
     from raykto.workers.plan import load_sequences
     from raykto.workers.reference.scorer import ScorerSpec, load_scorer
     from raykto.workers.training.metrics import auc
@@ -36,7 +36,7 @@ def _held_out_auc(scratch, trained):
     _, data = local.prepare(scratch, model=MODEL, data=str(scratch / "held-out.jsonl"))
     sequences = load_sequences(data.store, data.train.slots[:, 0])
     after, before = (
-        load_scorer(ScorerSpec("torch", ModelSpec(name), "fp32", 4096, 0, 2)).score(sequences)
+        load_scorer(ScorerSpec("torch", ModelSpec(name), "fp32", 4096, 2)).score(sequences)
         for name in (str(trained), MODEL)
     )
     return auc(after - before, data.train.desirable)

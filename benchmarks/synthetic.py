@@ -1,7 +1,9 @@
 """Random weights and tokens at real shapes, for a host that has only `workers/` and its few libraries."""
 
+import json
 import os
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +14,11 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import models, pre_tokenizers
 
 from raykto.workers.config import Config, Lora
-from raykto.workers.model.memory import Fit
-from raykto.workers.model.spec import ModelSpec
+from raykto.workers.model.loading.spec import ModelSpec
+from raykto.workers.model.sizing.memory import Fit
 from raykto.workers.objectives.kto import KTO
 from raykto.workers.plan import build_plan, select_rows
+from raykto.workers.prepare.conversations import find_conversations
 from raykto.workers.prepare.index import index_shard
 from raykto.workers.prepare.tokenization import Tokenizer, TokenizerSpec, tokenize_shard
 from raykto.workers.prepare.truncation import truncate_shard
@@ -23,6 +26,11 @@ from raykto.workers.records import RECORDS, serialize
 from raykto.workers.storage import Location
 from raykto.workers.token_store import TokenStore
 from raykto.workers.training.job import Job
+
+TEMPLATE = (
+    "{% for m in messages %} {{ {'system': 1, 'user': 2, 'assistant': 3}[m.role] }} {{ m.content }} <end>{% endfor %}"
+    "{{ ' 3' if add_generation_prompt else '' }}"
+)
 
 
 def _llama(layers, hidden, mlp, heads, key_heads, vocabulary, context, tied):
@@ -47,26 +55,56 @@ def save_random_model(folder, sizes):
     backend = Backend(models.WordLevel({"<end>": 0} | {str(id): id for id in range(1, sizes["vocab_size"])}, "<end>"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", pad_token="<end>")
+    tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(folder)
     return str(folder)
 
 
-def random_rows(count, sizes, answers):
-    """Log-normal lengths: median prompt a sixth of the context, median answer a quarter."""
-    rng, context = np.random.RandomState(0), sizes["max_position_embeddings"]
+def _turns(rng, sizes):
+    """Log-normal lengths, with a median that is a share of the context."""
+    context = sizes["max_position_embeddings"]
 
-    def text(share):
-        length = int(np.clip(rng.lognormal(np.log(context * share), 0.7), 2, 0.8 * context))
-        return "".join(f" {id}" for id in rng.randint(1, sizes["vocab_size"], length))
+    def turn(role, share, spread=0.7):
+        length = int(np.clip(rng.lognormal(np.log(context * share), spread), 2, 0.8 * context))
+        return [{"role": role, "content": " ".join(map(str, rng.randint(4, sizes["vocab_size"], length)))}]
 
-    prompts = [text(1 / 6) for _ in range(-(-count // answers))]
-    return [{"prompt": prompts[at // answers], "completion": text(1 / 4), "label": at % 2 == 0} for at in range(count)]
+    return turn
+
+
+def chat_rows(count, sizes, answers):
+    turn = _turns(np.random.RandomState(0), sizes)
+    prompts = [turn("user", 1 / 6) for _ in range(-(-count // answers))]
+    return [
+        {"prompt": prompts[at // answers], "completion": turn("assistant", 1 / 4), "label": at % 2 == 0}
+        for at in range(count)
+    ]
+
+
+def rated_turns(count, sizes):
+    """Short turns behind one system prompt of half the context, every answer rated."""
+    rng, rows = np.random.RandomState(0), []
+    turn = _turns(rng, sizes)
+    system = turn("system", 1 / 2, spread=0)
+    while len(rows) < count:
+        history = system
+        for _ in range(rng.randint(2, 6)):
+            prompt, answer = history + turn("user", 1 / 40), turn("assistant", 1 / 32)
+            rows.append({"prompt": prompt, "completion": answer, "label": len(rows) % 2 == 0})
+            history = prompt + answer
+    return rows[:count]
+
+
+WORKLOADS = {
+    "chat-unpaired": partial(chat_rows, answers=1),
+    "chat-paired": partial(chat_rows, answers=2),
+    "rated-turns": rated_turns,
+}
 
 
 def make_job(folder, model, rows, gpu, batch_size, rank=None):
     max_length = transformers.AutoConfig.from_pretrained(model).max_position_embeddings - 1
     config = Config(max_length=max_length, batch_size=batch_size, learning_rate=1e-6, lora=Lora(rank))
-    texts = [f'{{"prompt": "{row["prompt"]}", "answers": [[{row["label"]:d}, "{row["completion"]}"]]}}' for row in rows]
+    texts = [json.dumps({"prompt": row["prompt"], "answers": [[int(row["label"]), row["completion"]]]}) for row in rows]
     records = pa.table([range(len(rows)), [None] * len(rows), [0] * len(rows), texts], schema=RECORDS)
     tokens, _ = tokenize_shard(records, Tokenizer(TokenizerSpec(model)))
     shard, file = (
@@ -74,13 +112,13 @@ def make_job(folder, model, rows, gpu, batch_size, rank=None):
         Location(tempfile.mkdtemp(dir=folder)) / "rows",
     )
     file.write(serialize(shard))
-    index, store = index_shard(shard, 0), TokenStore([file], [len(shard)])
+    index, store = index_shard(shard, find_conversations(records), 0), TokenStore([file], [len(shard)])
     plan = build_plan(index, select_rows(index, np.ones(len(index), bool), KTO()), KTO(), store, max_length)
     parts = KTO().fitted(plan.desirable), ModelSpec(model), TokenizerSpec(model), "bf16", Fit(8192, False, False)
     return Job(config, *parts, store, plan, None, Location(str(folder)), threads=min(8, os.cpu_count()), gpu=gpu)
 
 
-def trl_trainer(folder, job, rows, size, checkpointing, callback):
+def trl_trainer(folder, job, rows, size, checkpointing, liger, callback):
     """At raykto's precision: fp32 weights under bf16 autocast, or bf16 weights under an adapter."""
     import datasets
     import peft
@@ -93,6 +131,7 @@ def trl_trainer(folder, job, rows, size, checkpointing, callback):
         per_device_train_batch_size=size,
         gradient_accumulation_steps=job.config.batch_size // size,
         gradient_checkpointing=checkpointing,
+        use_liger_kernel=liger,
         num_train_epochs=1,
         bf16=True,
         use_cpu=not job.gpu,

@@ -44,5 +44,10 @@ def feedback(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def rated_turns(tmp_path_factory):
+    return tiny.write_rows(tmp_path_factory.mktemp("data") / "rated-turns.jsonl", tiny.rated_turns(24))
+
+
+@pytest.fixture(scope="session")
 def triples(tmp_path_factory):
     return tiny.write_rows(tmp_path_factory.mktemp("data") / "triples.jsonl", tiny.triples(12))

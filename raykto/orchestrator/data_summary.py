@@ -6,6 +6,7 @@ import numpy as np
 
 from raykto.orchestrator.data import Data
 from raykto.orchestrator.job_config import Request
+from raykto.orchestrator.sharing import Sharing
 from raykto.workers.kinds import Kind
 from raykto.workers.records import Array, Fate, Form
 
@@ -60,12 +61,15 @@ def summarize(data: Data, request: Request) -> Summary:
             labels[kind.name.lower()] = {fate.name.lower(): int((fates == fate).sum()) for fate in Fate}
     skipped = sum(len(reading.rejects) for reading in data.readings if not reading.held_out)
     from_data = np.array([not reading.held_out for reading in data.readings])[data.index["source"]]
+    sharing = Sharing.count(data, request.config)
     return {
         "read": int(from_data.sum()) // request.objective.answers + skipped,
         "kept": len(data.train),
         "held_out": len(data.held_out or ()),
         "skipped": len(data.rejects()),
         "by_label": labels,
+        "unshared_tokens": sharing.unshared,
+        "shared_tokens": sharing.shared,
         **_oddities(data),
     }
 
@@ -98,6 +102,11 @@ def describe(data: Data, summary: Summary, request: Request) -> list[str]:
         f"{name} {value:.3f}" for name, value in fitted.items() if value != getattr(request.objective, name)
     ]:
         lines.append(f"  auto: {', '.join(settled)}")
+    whole, computed = summary["unshared_tokens"], summary["shared_tokens"]
+    lines.append(
+        f"Sharing saves about {whole - computed:,} of {whole:,} tokens ({1 - computed / whole:.0%}): "
+        f"steps of {config.batch_size} compute {computed:,}."
+    )
     return lines
 
 

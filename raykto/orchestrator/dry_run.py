@@ -6,8 +6,9 @@ from raykto.orchestrator.data import Data
 from raykto.orchestrator.logs import log
 from raykto.orchestrator.planning import Arrangement
 from raykto.orchestrator.resources import Resources
-from raykto.workers.model.memory import GB
-from raykto.workers.training.batches import Batches, computed_tokens
+from raykto.orchestrator.sharing import Sharing
+from raykto.workers.model.sizing.memory import GB
+from raykto.workers.training.batches import Batches
 
 
 def show_plan(
@@ -25,16 +26,15 @@ def show_plan(
     if reference := plan.reference:
         engine = reference.engines[0]
         missing, pool = reference.missing(engine), reference.share(engine)
-        state = f"{len(missing):,} of {len(reference.wanted):,} sequences to score, {computed_tokens(missing):,} tokens"
+        state = f"{len(missing):,} of {len(reference.wanted):,} sequences to score"
         memory = f"about {reference.memory() / max(1, pool.gpus) / GB:.1f} GB per device"
         log.info("reference  %s: %s on %s, %s", state if len(missing) else "cached", engine, pool, memory)
     else:
         log.info("reference  not needed")
     batches = Batches(len(data.train), config)
-    sampled = [data.train.slots[batches[step], : data.train.trained] for step in range(1, min(batches.steps, 200) + 1)]
-    per_step = list(map(computed_tokens, sampled))
-    peak = plan.footprint.training(fit, share.count, min(fit.budget, -(-max(per_step) // share.count)))
-    tokens = round(sum(per_step) * batches.steps / len(per_step))
+    sharing = Sharing.count(data, config)
+    peak = plan.footprint.training(fit, share.count, min(fit.budget, -(-sharing.largest_step // share.count)))
+    tokens = sharing.shared
     how = "FSDP2" if fit.sharded else "DDP" if share.count > 1 else "one worker"
     log.info("train      %s steps, about %s tokens, on %s, %s", f"{batches.steps:,}", f"{tokens:,}", share, how)
     redo = "on" if fit.checkpointing else "off"

@@ -10,7 +10,7 @@ from raykto.orchestrator.job_config import Request, data_home, default_cache
 from raykto.orchestrator.models import Model, read_template, tokenizer_libraries
 from raykto.orchestrator.stages.sources import Source, find_sources
 from raykto.workers.errors import UsageError
-from raykto.workers.model.model_config import context_length, load_config
+from raykto.workers.model.loading.config import context_length, load_config
 from raykto.workers.prepare.tokenization import TokenizerSpec
 from raykto.workers.storage import Location
 

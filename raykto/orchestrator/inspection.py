@@ -17,6 +17,7 @@ from raykto.orchestrator.logs import printable, redact
 from raykto.orchestrator.stages.reading import Reading, record_shards
 from raykto.workers.kinds import Kind
 from raykto.workers.plan import select_rows
+from raykto.workers.prepare.conversations import find_conversations
 from raykto.workers.prepare.index import index_shard
 from raykto.workers.prepare.shortening import shortener
 from raykto.workers.prepare.tokenization import Tokenizer, tokenize_shard
@@ -45,7 +46,7 @@ def prepare_here(inputs: Inputs, tokenizer: Tokenizer, scratch: Path) -> Data:
             shard = truncate_shard(tokens, config.max_length, config.truncation_mode, shorten)
             (scratch / str(len(files))).write_bytes(serialize(shard))
             files.append(Location(str(scratch / str(len(files)))))
-            indexes.append(index_shard(shard, number))
+            indexes.append(index_shard(shard, find_conversations(records), number))
     return assemble(inputs.request, readings, indexes, TokenStore(files, list(map(len, indexes))))
 
 
@@ -66,7 +67,7 @@ def _as_json(data: Data, rows: Array) -> dict[str, Any]:
 
 
 def _highlighted(sequence: Sequence, tokenizer: Any, marks: tuple[str, str]) -> str:
-    ids = np.concatenate([sequence.prompt, sequence.completion])
+    ids = sequence.tokens
     scored = np.concatenate([np.zeros(len(sequence.prompt), bool), sequence.targets != IGNORED])
     edges, parts = [0, *(np.flatnonzero(scored[1:] != scored[:-1]) + 1), len(ids)], []
     for start, end in zip(edges, edges[1:], strict=False):

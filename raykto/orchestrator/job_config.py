@@ -1,7 +1,7 @@
 """Options from flags and YAML, over the defaults of the dataclasses."""
 
 import os
-from dataclasses import asdict, dataclass, fields, is_dataclass, replace
+from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn, get_args, get_origin, get_type_hints
 
@@ -20,6 +20,7 @@ DEMO = Path(__file__).parent.parent / "demo"
 class Request:
     config: Config
     objective: Objective
+    given: frozenset[str] = field(default=frozenset(), compare=False)  # the options that the user named
 
     def as_dict(self) -> dict[str, Any]:
         """In the form of a YAML file, which reruns the job."""
@@ -33,9 +34,25 @@ class Request:
             name: list(value) if isinstance(value, tuple) else value for name, value in chosen.items()
         }
 
+    def defaulted(self) -> list[str]:
+        """The options that decide the result and that the user did not give."""
+        options = (*walk(self.config), *walk(self.objective))
+        return [name for name, member, _ in options if not member.metadata["free"] and name not in self.given]
+
     def changed(self, **options: Any) -> "Request":
-        own = {name: options.pop(name) for name in [*options] if hasattr(self.objective, name)}
-        return Request(replace(self.config, **options), replace(self.objective, **own))
+        """Options go by dotted name."""
+        return replace(self, config=_with(self.config, options), objective=_with(self.objective, options))
+
+
+def _with(options: Any, values: dict[str, Any], prefix: str = "") -> Any:
+    changes = {}
+    for member in fields(options):
+        name, current = prefix + member.name, getattr(options, member.name)
+        if name in values:
+            changes[member.name] = tuple(values[name]) if isinstance(current, tuple) else values[name]
+        elif is_dataclass(current):
+            changes[member.name] = _with(current, values, f"{name}.")
+    return replace(options, **changes)
 
 
 def user_folder(variable: str, fallback: str) -> Path:
@@ -78,17 +95,6 @@ def _read_yaml(path: str | Path) -> dict[str, Any]:
     return tree
 
 
-def _build(template: Any, values: dict[str, Any], prefix: str = "") -> Any:
-    given = {}
-    for member in fields(template):
-        name, default = prefix + member.name, getattr(template, member.name)
-        if is_dataclass(default):
-            given[member.name] = _build(default, values, f"{name}.")
-        elif values.get(name) is not None:
-            given[member.name] = tuple(values[name]) if isinstance(default, tuple) else values[name]
-    return replace(template, **given)
-
-
 def _add_options(parser: Parser, defaults: Any, title: str) -> dict[str, Any]:
     group, types = parser.add_argument_group(title), {}
     for name, member, default in walk(defaults):
@@ -118,13 +124,15 @@ def parse(
         merged = {name: value for tree in trees for name, value in _flatten(tree, types).items()}
         return parser.parse_args(arguments, namespace=parser.parse_object(merged))
 
-    files = [*map(_read_yaml, parser.parse_args(arguments).config or ()), given or {}]
+    flagged = dict(parser.parse_args(arguments, defaults=False).items())
+    files = [*map(_read_yaml, flagged.get("config") or ()), given or {}]
     values = parse_over(*files)
     if not values.model and not values.data:
         values = parse_over(_read_yaml(DEMO / "demo.yaml") | {"data": str(DEMO / "feedback.jsonl")}, *files)
-    request = Request(
-        *(_build(each, dict(values.items()) | {"template_args": values.template_args}) for each in defaults)
-    )
+    flat = dict(values.items()) | {"template_args": values.template_args}
+    named = {name for tree in files for name in _flatten(tree, types)} | flagged.keys()
+    chosen = {name: flat[name] for name in types if flat.get(name) is not None}
+    request = Request(*defaults, given=frozenset(named & chosen.keys())).changed(**chosen)
     request.config.check()
     request.objective.check()
     return request, values

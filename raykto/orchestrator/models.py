@@ -10,7 +10,7 @@ from pathlib import Path
 from raykto.orchestrator.cache import digest_of, key_of
 from raykto.workers.config import Config
 from raykto.workers.errors import UsageError
-from raykto.workers.model.spec import ModelSpec
+from raykto.workers.model.loading.spec import ModelSpec
 from raykto.workers.prepare.template import PLAIN_TEMPLATE
 from raykto.workers.storage import Location
 

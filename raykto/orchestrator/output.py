@@ -18,6 +18,17 @@ def as_lines(rows: list[dict[str, Any]]) -> bytes:
     return "".join(json.dumps(row) + "\n" for row in rows).encode()
 
 
+def differences(stored: dict[str, Any], settings: dict[str, Any], contents: dict[str, Any]) -> list[str]:
+    """In words, between a `run.json` and a job."""
+    was, now = stored["settings"], redacted(settings)
+    options = [name for name in now if was.get(name, now[name]) != now[name]]
+    files = [name for name, digest in contents.items() if stored["contents"][name] != digest]
+    return [
+        *(f"{name} was {was[name]} and is now {now[name]}" for name in options),
+        *(f"{name} has other content" for name in files if name != "reference.model" or "model" not in files),
+    ]
+
+
 class Lines:
     """A JSONL file that is written as the run goes."""
 
@@ -77,14 +88,6 @@ class Output:
                     f"{self.folder} already holds `{taken[0]}`, which a run would replace. Give another --output."
                 )
             return None
-        was, now = earlier["settings"], redacted(settings)
-        changes = [
-            f"{name} was {was[name]} and is now {now[name]}" for name in now if was.get(name, now[name]) != now[name]
-        ]
-        changed = [name for name, digest in contents.items() if earlier["contents"][name] != digest]
-        changes += [
-            f"{name} has other content" for name in changed if name != "reference.model" or "model" not in changed
-        ]
-        if changes:
+        if changes := differences(earlier, settings, contents):
             raise UsageError(f"{self.folder} holds another run: {'; '.join(changes)}. Give another --output.")
         return earlier

@@ -19,13 +19,14 @@ from raykto.orchestrator.signals import Stop
 from raykto.orchestrator.stages.prepare import prepare
 from raykto.orchestrator.stages.reading import read_cached
 from raykto.orchestrator.stages.train import train
+from raykto.orchestrator.stored_settings import find_inputs
 from raykto.orchestrator.tracking import dashboard
 from raykto.workers.errors import ReferenceMismatch
 
 
 def run_job(request: Request) -> dict[str, Any]:
     cluster.configure()
-    inputs, stop = Inputs.find(request), Stop()
+    inputs, stop = find_inputs(request), Stop()
     with opened(inputs, stop) as run:
         if run.succeeded and not request.config.dry_run:
             log.info("%s holds this run, finished. Nothing was trained again.", inputs.output)

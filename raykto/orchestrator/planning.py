@@ -10,8 +10,8 @@ from raykto.orchestrator.job_config import Request
 from raykto.orchestrator.resources import Resources, Share
 from raykto.orchestrator.stages.reference import Reference
 from raykto.workers.errors import UsageError
-from raykto.workers.model.memory import Fit, Footprint, choose_fit
-from raykto.workers.model.spec import Shape
+from raykto.workers.model.loading.spec import Shape
+from raykto.workers.model.sizing.memory import Fit, Footprint, choose_fit
 from raykto.workers.plan import require_partners
 from raykto.workers.prepare.tokenization import Tokenizer
 from raykto.workers.records import Array
@@ -23,7 +23,7 @@ from raykto.workers.training.job import Job
 def read_shapes(inputs: Inputs) -> tuple[Shape, Shape]:
     """Of the policy and of the reference."""
     from raykto.workers.config import Lora
-    from raykto.workers.model.shape import read_shape
+    from raykto.workers.model.sizing.shape import read_shape
 
     config = inputs.request.config
     if config.mlflow.register_model and (config.lora.rank or inputs.model.adapter) and not config.lora.merge:
@@ -107,8 +107,8 @@ def arrange(
     require_partners(data.train, request.objective)
     _require_comparable(data, trials)
     precision = resources.precision(request.config)
-    remakes = shapes[0].by_hand and precision == "fp32" and not (resources.gpu or request.config.compile)
-    footprint = Footprint(shapes[0], precision, inputs.model.spec.quantize, remakes)
+    recomputes = shapes[0].fits_cpu_kernels and precision == "fp32" and not (resources.gpu or request.config.compile)
+    footprint = Footprint(shapes[0], precision, inputs.model.spec.quantize, recomputes)
     share, side_by_side, fit = _place_trials(inputs, data, resources, footprint, len(trials))
     reference = None
     if request.objective.needs_reference:

@@ -8,7 +8,7 @@ from typing import Any
 from raykto.orchestrator.logs import log
 from raykto.workers.config import Config
 from raykto.workers.errors import UsageError
-from raykto.workers.model.spec import Precision
+from raykto.workers.model.loading.spec import Precision
 
 MOST_CPUS_PER_GPU = 8
 UNLIMITED = 10**6

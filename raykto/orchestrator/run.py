@@ -59,6 +59,7 @@ class Run:
         folder = self.output.folder
         if not self._state:
             self._state = {"uid": uuid.uuid4().hex, "settings": self.request.settings()}
+            self._state["defaulted"] = self.request.defaulted()
             self._state["contents"] = self.inputs.contents
             self.output.write("run.json", self._state)
         folder.delete_partials()

@@ -1,6 +1,7 @@
 """Turns the events of training into a run's files, metrics and lines in the terminal."""
 
 import time
+from textwrap import shorten
 from typing import Any
 
 from raykto.orchestrator import lineage
@@ -44,8 +45,17 @@ class TrainingRecord:
         notes += [f"micro-batches of {event['budget']:,} tokens"]
         notes += ["FSDP2"] * fit.sharded + ["activation checkpointing"] * fit.checkpointing
         self._say(f"Training on {', '.join(notes)}.")
+        for reason in event["passed_over"][:1]:
+            self._say(f"{shorten(reason, 300)}. --verbose shows every path that was tried.")
+        if event["path"].startswith("unshared") and not self._job.config.unshared:
+            self._say("This model cannot share tokens, so each sequence is computed whole.")
         if done:
             self._say(f"Resumed from step {done} in {event['seconds']:.1f} s.")
+        if event["has_new_batches"]:
+            self._say(
+                "The data is grouped or tokenized differently since that checkpoint. The remaining steps take the new "
+                "batches, so this epoch may repeat some examples and leave out others."
+            )
         for step in range(1, done + 1):
             run.warn(training_warnings(self._job.objective, self._steps.rows, step))
 

@@ -1,5 +1,18 @@
 """Failures that are reported as one message, without a traceback."""
 
+import re
+
+# Triton's "OutOfMemoryError: out of resource" is about a kernel's tiles, and no free memory would mend it.
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|low on memory|can't allocate memory|ALLOC_FAILED|bad_alloc|MemoryError(?!: out of resource)",
+    re.IGNORECASE,
+)
+
+
+def is_out_of_memory(description: str) -> bool:
+    """By an error's type and message as text, since compilers and Ray wrap errors in their own."""
+    return bool(_OUT_OF_MEMORY.search(description))
+
 
 class UsageError(Exception):
     """The user's mistake: exit status 2."""

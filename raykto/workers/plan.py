@@ -8,7 +8,7 @@ import numpy as np
 from raykto.workers.errors import UsageError
 from raykto.workers.kinds import Kind
 from raykto.workers.objectives.base import Objective
-from raykto.workers.prepare.pairing import deal, partners
+from raykto.workers.prepare.pairing import conversation_keys, deal, partners
 from raykto.workers.records import Array, Sequence, hash64
 from raykto.workers.token_store import TokenStore
 
@@ -60,13 +60,17 @@ def select_rows(index: Array, among: Array, objective: Objective) -> Array:
 def build_plan(index: Array, rows: Array, objective: Objective, store: TokenStore, max_length: int) -> Plan:
     first = index[rows[:, 0]]
     content = index["answer_hash"][rows] * np.arange(1, 2 * rows.shape[1], 2, dtype=np.uint64)
-    rows = rows[deal(first["prompt_hash"], content.sum(axis=1) + first["kind"].astype(np.uint64))]
+    answers = content.sum(axis=1) + first["kind"].astype(np.uint64)
+    conversations = conversation_keys(first)
+    order = deal(conversations, first["branch"], first["prompt_length"], first["prompt_hash"], answers)
+    rows, conversations = rows[order], conversations[order]
     slots = np.empty(rows.shape, SLOT)
     slots["prompt_row"] = slots["answer_row"] = rows
     for name in ("prompt_length", "length", "scored", "prompt_hash", "answer_hash"):
         slots[name] = index[name][rows]
-    if objective.needs_partners and len(np.unique(slots["prompt_hash"])) > 1:
-        slots = np.column_stack([slots, _mismatched(slots[:, 0], index, store, max_length)])
+    if objective.needs_partners and (conversations != conversations[0]).any():
+        own = slots[:, 0]
+        slots = np.column_stack([slots, _mismatched(own, own[partners(conversations)], index, store, max_length)])
     return Plan(slots, rows.shape[1], index["kind"][rows[:, 0]] != Kind.UNDESIRABLE, np.zeros(slots.shape))
 
 
@@ -75,9 +79,9 @@ def require_partners(plan: Plan, objective: Objective) -> None:
         raise UsageError(objective.without_partners)
 
 
-def _mismatched(own: Array, index: Array, store: TokenStore, max_length: int) -> Array:
+def _mismatched(own: Array, partner: Array, index: Array, store: TokenStore, max_length: int) -> Array:
     """Each row's prompt with as much of its partner's completion as fits."""
-    slots, partner = own.copy(), own[partners(own["prompt_hash"])]
+    slots = own.copy()
     slots["answer_row"], slots["answer_hash"] = partner["answer_row"], partner["answer_hash"]
     slots["length"] = np.minimum(index["stored_length"][partner["answer_row"]], max_length - own["prompt_length"])
     slots["scored"] = slots["length"]

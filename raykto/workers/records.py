@@ -58,6 +58,10 @@ class Sequence:
         return len(self.prompt) + len(self.completion)
 
     @property
+    def tokens(self) -> Array:
+        return np.concatenate([self.prompt, self.completion], dtype=np.int32)
+
+    @property
     def targets(self) -> Array:
         return self.completion if self.labels is None else self.labels
 
@@ -84,11 +88,21 @@ TRUNCATED = pa.schema(
     ]
 )
 
+# One row per record, in the order of its RECORDS shard. See `prepare.conversations`.
+CONVERSATIONS = pa.schema([(name, pa.uint64()) for name in ("system", "conversation", "branch")])
+
 SCORES = pa.schema([("key", pa.binary(16)), ("logp", pa.float64())])
 
 
 def hash64(content: bytes | Array) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")  # type: ignore[arg-type]
+
+
+def shared_length(first: Array, second: Array) -> int:
+    """How many tokens the two have in common from their start."""
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
 
 
 def token_column(rows: list[Array | None]) -> pa.Array:

@@ -10,7 +10,7 @@ import pyarrow as pa
 from raykto.workers.records import Sequence, TokenColumn, deserialize
 from raykto.workers.storage import Location
 
-OPEN_SHARDS = 64
+OPEN_SHARDS = 256
 
 
 class TokenStore:

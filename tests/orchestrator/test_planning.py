@@ -1,3 +1,4 @@
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,12 +10,12 @@ from raykto.orchestrator.stages.reference import Reference
 from raykto.workers import config
 from raykto.workers.config import Config
 from raykto.workers.errors import ReferenceMismatch, UsageError
-from raykto.workers.model.memory import Fit, Footprint, choose_fit
-from raykto.workers.model.spec import ModelSpec, Shape
+from raykto.workers.model.loading.spec import ModelSpec, Shape
+from raykto.workers.model.sizing.memory import Fit, Footprint, choose_fit
 from raykto.workers.plan import SLOT
 from raykto.workers.records import Sequence
-from raykto.workers.reference.scorer import ScorerSpec, disagreement
-from raykto.workers.reference.vllm_scorer import memory_settings, summed
+from raykto.workers.reference.scorer import disagreement
+from raykto.workers.reference.vllm_scorer import summed
 
 H100 = 85e9
 SMALL = Shape("1.5B", 1_544_000_000, 47_000_000, 233_000_000, 0, 28, 1536, 1536, 256, 8960, 151936)
@@ -99,21 +100,25 @@ def test_vllm_is_passed_over_where_it_would_score_another_model():
         reference_stage(longrope, gpus(8), reference=config.Reference(engine="vllm"))
 
 
-@pytest.mark.parametrize(("vocabulary", "memory"), [(32_000, 24e9), (262_144, 24e9), (151_936, H100)])
-def test_vllm_leaves_room_for_its_logits(vocabulary, memory):
-    settings = memory_settings(ScorerSpec("vllm", ModelSpec("m"), "bf16", 4096, vocabulary, 1, 1, memory))
-    assert (
-        0.75 < settings["gpu_memory_utilization"] < 0.93 - 8 * settings["max_num_batched_tokens"] * vocabulary / memory
-    )
+def vllm_output(logps=(-1.0, -2.0), ids=(1, 2, 3, 4), cached=1):
+    scores = None if logps is None else np.array(logps, np.float32)[:, None]
+    return SimpleNamespace(prompt_token_ids=ids, num_cached_tokens=cached), scores
 
 
-def test_vllms_results_are_checked():
+def test_vllms_scores_are_summed_over_scored_tokens():
     sequence = Sequence(np.array([1, 2]), np.array([3, 4]))
-    good = [None, None, {3: SimpleNamespace(logprob=-1.0)}, {4: SimpleNamespace(logprob=-2.0)}]
-    assert summed(sequence, [1, 2, 3, 4], good) == -3
-    for last in ([], [None], [{5: good[3][4]}], [{4: SimpleNamespace(logprob=0.5)}]):
-        with pytest.raises(ReferenceMismatch):
-            summed(sequence, [1, 2, 3, 4], good[:3] + last)
+    assert summed(sequence, *vllm_output()) == -3
+    assert summed(replace(sequence, labels=np.array([3, -100])), *vllm_output()) == -1
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [{"logps": each} for each in (None, [-1], [-1, 0.5], [-1, np.nan], [-1, -np.inf])]
+    + [{"ids": [1, 2, 3, 5]}, {"cached": 2}, {"cached": None}],
+)
+def test_vllms_results_are_checked(fault):
+    with pytest.raises(ReferenceMismatch):
+        summed(Sequence(np.array([1, 2]), np.array([3, 4])), *vllm_output(**fault))
 
 
 def test_the_bf16_tolerance_grows_with_length():

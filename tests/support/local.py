@@ -10,7 +10,7 @@ import torch
 from raykto.orchestrator.inputs import Inputs
 from raykto.orchestrator.inspection import prepare_here
 from raykto.orchestrator.job_config import parse
-from raykto.workers.model.memory import Fit
+from raykto.workers.model.sizing.memory import Fit
 from raykto.workers.plan import load_sequences
 from raykto.workers.prepare.tokenization import Tokenizer
 from raykto.workers.reference.scorer import ScorerSpec, load_scorer
@@ -28,7 +28,9 @@ def make_job(folder, objective="kto", budget=4096, checkpointing=False, sharded=
     inputs, data = prepare(folder, objective, **{"batch_size": 8, "learning_rate": 1e-3, **options})
     config, objective, plans = inputs.request.config, inputs.request.objective, [data.train, data.held_out]
     if objective.needs_reference:
-        scorer = load_scorer(ScorerSpec("torch", inputs.reference.spec, precision, config.max_length, 0))
+        scorer = load_scorer(
+            ScorerSpec("torch", inputs.reference.spec, precision, config.max_length, compile=config.compile)
+        )
         plans = [
             plan
             and plan.with_reference(

@@ -10,7 +10,7 @@ from raykto.workers.objectives.kto import KTO
 from raykto.workers.plan import load_sequences, require_partners, score_keys
 from raykto.workers.prepare.pairing import deal, partners
 from raykto.workers.records import hash64
-from raykto.workers.training.batches import Batches, computed_tokens, divide
+from raykto.workers.training.batches import Batches
 from tests.support import local, tiny
 
 
@@ -34,7 +34,7 @@ def test_groups_and_partners(seed):
 
 
 def test_the_plan_follows_from_content_alone(model, tmp_path):
-    rows = tiny.feedback(50)
+    rows = tiny.feedback(25) + tiny.rated_turns(25)
     orders = sorted(rows, key=lambda row: row["label"]), random.Random(0).sample(rows, len(rows))
     plans = [
         local.prepare(
@@ -78,12 +78,70 @@ def test_each_epoch_has_every_example_once_in_whole_groups(size):
     assert set(short.used()) == {*short[1], *short[2]}
 
 
-def test_workers_get_about_the_same_tokens(model, tmp_path):
-    _, data = local.prepare(tmp_path, model=model, data=tiny.write_rows(tmp_path / "rows.jsonl", tiny.feedback(64)))
-    shares = divide(data.train.slots, 1, 4, 150, shared=True)
-    assert sorted(example for share in shares for batch in share for example in batch) == list(range(64))
-    sizes = [[computed_tokens(data.train.slots[batch, :1]) for batch in share] for share in shares]
-    assert max(map(max, sizes)) <= 150 and max(map(sum, sizes)) < 1.25 * min(map(sum, sizes))
+def dealt(folder, model, rows, **options):
+    """The rows in dealt order, and each one's partner."""
+    _, data = local.prepare(folder, model=model, data=tiny.write_rows(folder / "rows.jsonl", rows), **options)
+    lines = data.index["line"][data.train.slots["answer_row"]]
+    return [[rows[line - 1] for line in column] for column in lines.T]
+
+
+def opening(row):
+    return str(row["prompt"][:2])
+
+
+def test_groups_hold_conversations_and_partners_come_from_another(model, tmp_path):
+    rows, others = dealt(tmp_path, model, random.Random(0).sample(tiny.rated_turns(400, systems=2), 400))
+    assert all(opening(row) != opening(other) for row, other in zip(rows, others, strict=True))
+    groups = [rows[start : start + 8] for start in range(0, 400, 8)]
+    assert np.mean([len(set(map(opening, group))) for group in groups]) < 3.5
+    for conversation in set(map(opening, rows)):
+        turns = [len(row["prompt"]) for row in rows if opening(row) == conversation]
+        assert turns == sorted(turns)
+
+
+def test_steps_stay_a_fair_sample_of_labels_and_system_prompts(model, tmp_path):
+    rows = tiny.rated_turns(640, systems=2)
+    rows = [row | {"label": row["prompt"][0] == rows[0]["prompt"][0]} for row in rows]
+    labels = np.array([row["label"] for row in dealt(tmp_path, model, sorted(rows, key=opening))[0]])
+    batches = Batches(640, Config(batch_size=32))
+    shares = [labels[batches[step]].mean() for step in range(1, batches.steps + 1)]
+    assert min(shares) > 0 and max(shares) < 1 and abs(labels[:320].mean() - labels[320:].mean()) < 0.25
+
+
+def as_transcript(row):
+    speakers = {"system": "System", "user": "Human", "assistant": "Assistant"}
+    prompt = "".join(f"\n\n{speakers[turn['role']]}: {turn['content']}" for turn in row["prompt"])
+    return row | {"prompt": f"{prompt}\n\nAssistant:", "completion": f" {row['completion'][0]['content']}"}
+
+
+def as_rendered(row):
+    prompt = tiny.tokenizer().apply_chat_template(row["prompt"], tokenize=False, add_generation_prompt=True)
+    return row | {"prompt": prompt, "completion": row["completion"][0]["content"]}
+
+
+@pytest.mark.parametrize("form", [as_transcript, as_rendered])
+def test_conversations_are_found_in_text_too(model, tmp_path, form):
+    rows, others = dealt(tmp_path, model, [form(row) | {"of": opening(row)} for row in tiny.rated_turns(64)])
+    assert all(row["of"] != other["of"] for row, other in zip(rows, others, strict=True))
+    assert sum(a["of"] == b["of"] for a, b in zip(rows, rows[1:], strict=False)) > 32
+
+
+@pytest.mark.parametrize("strangers", [0, 3])
+def test_a_first_turn_that_most_rows_have_is_no_conversation(model, tmp_path, strangers):
+    example = tiny.user("what is a cat") + tiny.assistant("a cat is not a dog")
+    rows = [row | {"prompt": example + row["prompt"]} for row in tiny.feedback(200)] + tiny.feedback(strangers, seed=1)
+    rows, others = dealt(tmp_path, model, rows)
+    assert all(row["prompt"] != other["prompt"] for row, other in zip(rows, others, strict=True))
+    assert len({str(other) for other in others}) > 190
+
+
+def test_conversations_that_truncation_gives_one_prompt_are_no_partners(model, tmp_path):
+    ending = tiny.assistant("why " * 30) + tiny.user("what")
+    rows = [row | {"prompt": row["prompt"] + ending, "completion": tiny.assistant("good")} for row in tiny.feedback(8)]
+    data = tiny.write_rows(tmp_path / "rows.jsonl", rows + tiny.feedback(8, seed=1))
+    _, data = local.prepare(tmp_path, model=model, data=data, max_length=30, truncation_mode="keep_end")
+    own, partner = data.index["prompt_hash"][data.train.slots["answer_row"]].T
+    assert max(Counter(own.tolist()).values()) == 8 and (own != partner).all()
 
 
 def test_auto_weights_balance_the_labels():

@@ -30,8 +30,9 @@ def assert_identical(first, second):
 
 
 @pytest.mark.parametrize("budget", [4096, 60])
-def test_several_steps_equal_a_plain_implementation(model, tmp_path, budget):
-    data = tiny.write_rows(tmp_path / "rows.jsonl", tiny.feedback(20, desirable=0.85))
+@pytest.mark.parametrize("rows", [tiny.feedback(20, desirable=0.85), tiny.rated_turns(20)])
+def test_several_steps_equal_a_plain_implementation(model, tmp_path, budget, rows):
+    data = tiny.write_rows(tmp_path / "rows.jsonl", rows)
     options = {"desirable_weight": 1.0, "undesirable_weight": 0.4, "lr_schedule": "cosine", "warmup_steps": 1}
     job = local.make_job(tmp_path, model=model, data=data, budget=budget, epochs=2, weight_decay=0.1, **options)
     policy, batches = Policy(job), Batches(len(job.train), job.config)
@@ -65,12 +66,15 @@ def test_several_steps_equal_a_plain_implementation(model, tmp_path, budget):
 def variants(model, feedback, triples, folder):
     one_label = tiny.write_rows(folder / "one.jsonl", tiny.feedback(9, desirable=1))
     three = tiny.write_rows(folder / "three.jsonl", [tiny.feedback(1, seed)[0] for seed in range(3)])
+    turns = tiny.write_rows(folder / "turns.jsonl", tiny.rated_turns(40, systems=2))
     hybrid = tiny.save_model(folder / "lfm2", "lfm2", layer_types=["conv", "full_attention"])
     experts = tiny.save_model(folder / "mixtral", "mixtral", num_local_experts=4, router_aux_loss_coef=0.1)
     tied = tiny.save_model(folder / "tied", tie_word_embeddings=True)
     base = {"model": model, "data": feedback, "max_steps": 4}
     return {
         "kto": base | {"eval_fraction": 0.3, "eval_every": 2, "model": tied},
+        "conversations": base | {"data": turns, "eval_fraction": 0.2, "eval_every": 2},
+        "every turn": base | {"data": turns, "objective": "sft", "loss_on": "assistant_turns"},
         "one label": base | {"data": one_label},
         "batch 1 per worker": base | {"batch_size": 2},
         "fewer rows than workers": base | {"data": three, "batch_size": 2},
@@ -89,6 +93,8 @@ ARRANGEMENTS = {
 }
 VARIANTS = [
     "kto",
+    "conversations",
+    "every turn",
     "one label",
     "batch 1 per worker",
     "fewer rows than workers",
@@ -206,6 +212,15 @@ def test_a_checkpoint_of_other_scores_or_a_newer_format_is_refused(model, feedba
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
     with pytest.raises(UsageError, match="newer raykto"):
         local.run(job)
+
+
+def test_a_checkpoint_past_the_end_of_new_batches_is_evaluated_and_saved(model, feedback, tmp_path):
+    job = local.make_job(tmp_path, model=model, data=feedback, eval_data=feedback, batch_size=4)
+    local.run(job, stop_after=4)
+    fewer = replace(job.train, slots=job.train.slots[:8], desirable=job.train.desirable[:8])
+    events = local.run(replace(job, train=fewer))
+    assert events["started"][0]["has_new_batches"] and not events["step"]
+    assert [each["step"] for each in events["evaluation"]] == [4] and weights(job)
 
 
 @pytest.mark.parametrize("column", [0, 1])

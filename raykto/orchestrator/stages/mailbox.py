@@ -1,13 +1,11 @@
 """The line between training workers and the driver: an actor that outlives the workers' restarts."""
 
-import re
 from typing import Any
 
-from raykto.workers.errors import RunError
-from raykto.workers.model.memory import Fit
+from raykto.workers.errors import RunError, is_out_of_memory
+from raykto.workers.model.sizing.memory import Fit
 
 Event = tuple[str, Any]
-_OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|low on memory|can't allocate memory|MemoryError", re.IGNORECASE)
 
 
 class Mailbox:
@@ -33,7 +31,7 @@ class Mailbox:
         text = "\n".join(errors)
         if "No space left on device" in text:
             self.post("fatal", RunError("The disk is full. Make room, then run the same command again."))
-        elif not _OUT_OF_MEMORY.search(text):
+        elif not is_out_of_memory(text):
             self.post("restarting", "A training worker failed: " + text.strip().splitlines()[-1][:300])
         elif smaller := (self._fit or self._planned).smaller(self._longest, self._may_shard):
             self._fit = smaller

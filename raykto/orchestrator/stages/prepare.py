@@ -2,6 +2,7 @@
 
 import pickle
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -19,6 +20,7 @@ from raykto.orchestrator.resources import Resources
 from raykto.orchestrator.stages.reading import Reading
 from raykto.workers.config import TruncationMode
 from raykto.workers.errors import RunError, UsageError
+from raykto.workers.prepare.conversations import find_conversations
 from raykto.workers.prepare.index import index_shard
 from raykto.workers.prepare.shortening import shortener
 from raykto.workers.prepare.tokenization import Tokenizer, TokenizerSpec, tokenize_shard
@@ -52,6 +54,15 @@ class Preparer:
             raise RunError(f"A shard vanished from {self.cache.root}. Run the same command again.")
         return entry.table()
 
+    def conversations(self, shard: str) -> pa.Table:
+        """An actor caches these beside the tokens. Release 0.1.0 did not, so for its shards the driver does."""
+        if entry := self.cache.get("conversations", shard):
+            return entry.table()
+        table = find_conversations(self._records(shard))
+        with suppress(OSError):  # a cache may be read-only
+            self.cache.put("conversations", shard, table, {})
+        return table
+
     def _prepare(self, shard: str) -> bool:
         """Return whether the shard had to be tokenized."""
         if entry := self.cache.get("tokens", self.tokens_key(shard)):
@@ -59,6 +70,7 @@ class Preparer:
         else:
             tokens, rejects = tokenize_shard(self._records(shard), self.tokenizer)
             info = self.cache.put("tokens", self.tokens_key(shard), tokens, {"rejects": rejects}).info
+        self.conversations(shard)
         shorten = shortener(lambda: (self._records(shard), self.tokenizer), self.max_length)
         self.cache.put(
             "truncated", self.truncated_key(shard), truncate_shard(tokens, self.max_length, self.mode, shorten), info
@@ -101,7 +113,8 @@ def prepare(inputs: Inputs, readings: list[Reading], resources: Resources) -> tu
 
     config, cache = inputs.request.config, inputs.cache
     settings = cache, inputs.tokenizer, inputs.tokenizer_key, config.max_length, config.truncation_mode
-    key = Preparer(*settings).truncated_key
+    preparer = Preparer(*settings)
+    key = preparer.truncated_key
     shards = list(dict.fromkeys(shard for reading in readings for shard in reading.shards))
     entries: dict[str, Entry | None] = dict(zip(shards, cache.get_many("truncated", map(key, shards)), strict=True))
     missing, tokenized = [shard for shard, entry in entries.items() if entry is None], 0
@@ -124,6 +137,6 @@ def prepare(inputs: Inputs, readings: list[Reading], resources: Resources) -> tu
             for reject in entry.info["rejects"]:
                 reading.reject(reject, config.skip_broken_rows)
             files.append(entry.file)
-            indexes.append(index_shard(entry.table(), source))
+            indexes.append(index_shard(entry.table(), preparer.conversations(shard), source))
     data = assemble(inputs.request, readings, indexes, TokenStore(files, list(map(len, indexes))))
     return data, {"cached": cached, "shards": len(shards), "tokenized_shards": tokenized}

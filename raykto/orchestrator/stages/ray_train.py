@@ -15,7 +15,7 @@ from raykto.orchestrator.resources import Share
 from raykto.orchestrator.stages.lean_trainer import LeanTrainer
 from raykto.orchestrator.stages.mailbox import Event, Mailbox
 from raykto.workers.errors import RunError, UsageError
-from raykto.workers.model.memory import may_shard
+from raykto.workers.model.sizing.memory import may_shard
 from raykto.workers.training.batches import longest_example
 from raykto.workers.training.job import Job
 

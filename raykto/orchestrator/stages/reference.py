@@ -3,6 +3,7 @@
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,13 +15,12 @@ from raykto.orchestrator.logs import Progress, log
 from raykto.orchestrator.resources import Resources, Share
 from raykto.orchestrator.stages.scorer_pool import ScorerPool, scorer_pool
 from raykto.workers.errors import ReferenceMismatch, RunError, UsageError
-from raykto.workers.model.memory import GB, USABLE, Footprint
+from raykto.workers.model.sizing.memory import GB, USABLE, Footprint
 from raykto.workers.plan import Plan, score_keys
-from raykto.workers.records import SCORES, Array
+from raykto.workers.records import CONVERSATIONS, SCORES, Array
 from raykto.workers.reference.scorer import Engine, ScorerSpec, disagreement
-from raykto.workers.training.batches import computed_tokens
 
-SHARD_TOKENS = {False: 8192, True: 262144}  # by whether on a GPU: some seconds of work each
+SHARD_TOKENS = {False: 16384, True: 262144}  # by whether on a GPU: under a minute of work each
 SAMPLE = 8
 
 
@@ -32,12 +32,17 @@ class Scored:
     new_sequences: int
 
 
-def _shards(slots: Array, tokens: int) -> list[Array]:
-    """Cut sequences in key order between prompts, or inside the run of a prompt with very many answers."""
-    first = np.r_[True, slots["prompt_hash"][1:] != slots["prompt_hash"][:-1]]
-    before = np.cumsum(np.r_[0, slots["length"] + first * slots["prompt_length"]], dtype=np.int64)[:-1]
-    of_prompt = np.maximum.accumulate(before * first)
-    number = (of_prompt + (before - of_prompt) // tokens * tokens) // tokens
+def _shards(slots: Array, index: Array, tokens: int) -> list[Array]:
+    """Sequences that share a system prompt or a conversation stand together. A cut falls between conversations, or
+    inside one that alone is over `tokens`."""
+    system, conversation, branch = (index[name][slots["prompt_row"]] for name in CONVERSATIONS.names)
+    order = np.lexsort((slots["prompt_length"], branch, conversation, system))
+    slots, conversation = slots[order], conversation[order]
+    is_first = np.r_[True, conversation[1:] != conversation[:-1]]
+    prompt_tokens = np.where(is_first, slots["prompt_length"], np.diff(slots["prompt_length"], prepend=0).clip(0))
+    before = np.cumsum(np.r_[0, slots["length"] + prompt_tokens], dtype=np.int64)[:-1]
+    at_first = np.maximum.accumulate(before * is_first)
+    number = (at_first + (before - at_first) // tokens * tokens) // tokens
     return np.split(slots, np.flatnonzero(np.diff(number)) + 1)
 
 
@@ -140,7 +145,7 @@ class Reference:
         # Shards are cut before the cached sequences are taken out, so a rerun batches, and rounds, as an unbroken run.
         shards = [
             shard[np.isnan(logps[keys.searchsorted(score_keys(shard))])]
-            for shard in _shards(self.wanted, SHARD_TOKENS[self._resources.gpu])
+            for shard in _shards(self.wanted, self._data.index, SHARD_TOKENS[self._resources.gpu])
         ]
         if shards := [shard for shard in shards if len(shard)]:
             self._score_shards(engine, shards, logps)
@@ -155,17 +160,24 @@ class Reference:
         data = replace(data, train=scored(data.train), held_out=scored(data.held_out) if data.held_out else None)
         return Scored(data, engine, self.identity(engine), sum(map(len, shards)))
 
-    def _pool(self, engine: Engine, most: int) -> AbstractContextManager[ScorerPool]:
+    def _pool(self, engine: Engine, most: int, **changes: Any) -> AbstractContextManager[ScorerPool]:
         share, config = self.share(engine), self._config
-        model, vocabulary = self._inputs.reference.spec, self._footprint.shape.vocabulary
-        hardware = max(1, share.cpus), share.gpus, share.memory
         spec = ScorerSpec(
-            engine, model, self._footprint.precision, config.max_length, vocabulary, *hardware, config.unshared
+            engine,
+            self._inputs.reference.spec,
+            self._footprint.precision,
+            config.max_length,
+            threads=max(1, share.cpus),
+            gpus=share.gpus,
+            unshared=config.unshared,
+            compile=config.compile,
         )
-        return scorer_pool(spec, self._data.store, replace(share, count=min(share.count, most)), config)
+        share = replace(share, count=min(share.count, most))
+        return scorer_pool(replace(spec, **changes), self._data.store, share, config)
 
     def _torch_scores(self, slots: Array) -> Array:
-        with self._pool("torch", 1) as pool:
+        """Of a few sequences, which would not repay compiling."""
+        with self._pool("torch", 1, unshared=True, compile=False) as pool:
             return next(pool.score([slots]))[1]
 
     def _compare(self, slots: Array, logps: Array, expected: Array, whose: str) -> None:
@@ -175,8 +187,8 @@ class Reference:
     def _score_shards(self, engine: Engine, shards: list[Array], logps: Array) -> None:
         sample = shards[0][:SAMPLE]
         expected = self._torch_scores(sample) if engine != "torch" and self._torch_fits() else None
-        progress, done = Progress("reference", sum(map(computed_tokens, shards)), "tokens"), 0
-        progress.show(0, f"{sum(map(len, shards)):,} sequences with {engine}")
+        progress, done = Progress("reference", sum(map(len, shards)), "sequences"), 0
+        progress.show(0, f"with {engine}")
         keys = score_keys(self.wanted)
         with self._pool(engine, len(shards)) as pool:
             first = [] if expected is None else list(pool.score(shards[:1]))
@@ -193,5 +205,5 @@ class Reference:
                     f"scores/{self.identity(engine)}", pa.table([column, scores], schema=SCORES)
                 )
                 logps[keys.searchsorted(score_keys(shard))] = scores
-                progress.show(done := done + computed_tokens(shard))
+                progress.show(done := done + len(shard))
             self.busy_seconds += pool.busy_seconds

@@ -1,34 +1,26 @@
-"""Chooses the fastest path that gives a model's own numbers, by comparing them at start-up."""
+"""Chooses the fastest path that gives a model's own scores and gradients, by comparing them at start-up."""
 
 import logging
-from dataclasses import replace
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from raykto.workers.model.fusion import Fusion, compiler
-from raykto.workers.model.loading import language_model
-from raykto.workers.model.logprobs import LogProbs, Path
-from raykto.workers.model.model_config import rotary_switch
-from raykto.workers.model.packing import Item, pack
-from raykto.workers.records import Array, Sequence
+from raykto.workers.errors import is_out_of_memory
+from raykto.workers.model.loading.config import rotary_switch
+from raykto.workers.model.loading.weights import decoder_layers, language_model
+from raykto.workers.model.logprobs import LogProbs
+from raykto.workers.model.packed.packing import Kernel
+from raykto.workers.model.path import Fusion, Path
+from raykto.workers.model.transforms.compilation import compile_tokenwise
+from raykto.workers.model.trial import Trial, trial_items
 
 log = logging.getLogger(__name__)
 NATS_PER_TOKEN = {"fp32": 2e-4, "bf16": 0.15}
+GRADIENT_ERROR = {"fp32": 5e-3, "bf16": 0.5}
 _SMALL, _HUGE = 2.0**-10, 2.0**20
-
-
-def _trial_items(vocabulary: int) -> list[Item]:
-    """Two prompts, with three and two branches, of the common tokens near a vocabulary's start."""
-    random = np.random.RandomState(0)
-
-    def tokens(count: int) -> Array:
-        return random.randint(min(300, vocabulary // 4), min(2000, vocabulary // 2), count).astype(np.int32)
-
-    first, second = tokens(7), tokens(5)
-    return list(enumerate(Sequence(prompt, tokens(6)) for prompt in (first, first, second, first, second)))
 
 
 def _may_pack(model: Any) -> bool:
@@ -39,7 +31,7 @@ def _may_pack(model: Any) -> bool:
     return attention_only and not convolves
 
 
-def _logit_shaping(policy: LogProbs, items: list[Item]) -> tuple[float, float | None]:
+def _logit_shaping(policy: LogProbs) -> tuple[float, float | None]:
     """The scale and cap that the model puts on its logits, read off its answer to two known ones."""
     seen: list[Tensor] = []
 
@@ -52,18 +44,10 @@ def _logit_shaping(policy: LogProbs, items: list[Item]) -> tuple[float, float | 
         policy.model.get_output_embeddings().register_forward_hook(substitute),
         policy.model.register_forward_hook(lambda module, inputs, output: seen.append(output.logits[0, 0, :2])),
     ):
-        policy.score(items[:1], 0)
+        policy.score(trial_items(policy)[:1], 0)
     small, huge = seen[0].tolist()
     scale = float(np.float32(small / _SMALL))
     return scale, huge if huge < scale * _HUGE / 2 else None
-
-
-@torch.no_grad()
-def _trial(policy: LogProbs, items: list[Item]) -> Array:
-    if not policy.path.packed:
-        return policy.score(items, 1 << 20)
-    first = pack(items[:3], policy.device)
-    return policy([first], len(items), pack(items[3:], policy.device, first))[0].cpu().numpy()
 
 
 def _all_agree(device: torch.device, agrees: bool) -> bool:
@@ -73,48 +57,74 @@ def _all_agree(device: torch.device, agrees: bool) -> bool:
     return bool(votes)
 
 
+def _described(failure: Exception) -> str:
+    """Running out of memory says nothing of a path. Going on with a slower one would hide it for the whole run."""
+    description = f"{type(failure).__name__}: {failure}"
+    if is_out_of_memory(description):
+        raise failure
+    return description
+
+
 def _has_compiler(device: torch.device) -> bool:
     """Tried apart from the model: under FSDP, a worker that alone failed inside it would leave the others waiting."""
     try:
         x = torch.ones(8, device=device, requires_grad=True)
-        compiler("compiled")(lambda x: x.sin().sum())(x).backward()
+        compile_tokenwise(lambda x: x.sin().sum())(x).backward()
     except Exception as failure:  # such as no C compiler, or no Python headers
-        log.warning("torch.compile does not work here: %r", failure)
+        log.warning("torch.compile does not work here: %s", _described(failure))
         return False
     return True
 
 
-def _fusions(policy: LogProbs, compiled: bool | None) -> list[Fusion]:
-    wanted = policy.device.type == "cuda" if compiled is None else compiled
-    if wanted and _all_agree(policy.device, _has_compiler(policy.device)):
-        return ["compiled", "none"]
-    return ["by hand", "none"] if policy.precision == "fp32" else ["none"]
+def _candidates(policy: LogProbs, packs: bool, plain_head: bool, compiled: bool | None) -> Iterator[Path]:
+    """Fastest first."""
+    on_gpu = policy.device.type == "cuda"
+    wants_compiler = on_gpu if compiled is None else compiled
+    wants_flex = on_gpu and packs
+    has_compiler = (wants_compiler or wants_flex) and _all_agree(policy.device, _has_compiler(policy.device))
+    kernels: list[Kernel | None] = ["flex"] if wants_flex and has_compiler else []
+    kernels += ["blockwise"] if packs else []
+    fusions: list[Fusion] = ["cpu kernels"] if not on_gpu and policy.precision == "fp32" else []
+    if wants_compiler and has_compiler:
+        fusions = ["compiled layers", "compiled modules"] if decoder_layers(policy.model) else ["compiled modules"]
+    for blocked_head in (True, False) if plain_head else (False,):
+        for kernel in (*kernels, None):
+            for fusion in (*fusions, "none"):
+                if kernel or (blocked_head and fusion != "compiled layers"):
+                    yield Path(kernel, blocked_head, fusion)
 
 
-def choose_path(policy: LogProbs, max_length: int, unshared: bool = False, compiled: bool | None = None) -> Path:
+def _objection(policy: LogProbs, expected: Trial) -> str | None:
+    try:
+        found = Trial.run(policy)
+    except Exception as failure:  # any model may object to an attention or a call that it does not know
+        description = _described(failure)
+        getattr(policy, "reset_iter_state", lambda: None)()  # FSDP was left in mid-pass
+        return f"fails with {description}"
+    if not (error := found.score_error(expected)) <= NATS_PER_TOKEN[policy.precision]:
+        return f"differs from the model's own forward by {error:.2g} nats a token"
+    if not (error := found.gradient_error(expected)) <= GRADIENT_ERROR[policy.precision]:
+        return f"differs from the model's own gradients by {error:.1%}"
+    return None
+
+
+def choose_path(policy: LogProbs, max_length: int, unshared: bool = False, compiled: bool | None = None) -> list[str]:
+    """Leave `policy` on the path. Return why each faster one was passed over."""
     model = policy.model
-    items = _trial_items(model.get_input_embeddings().weight.shape[0])
-    if (switch := rotary_switch(model.config)) is not None and max_length > switch:  # by a call's longest sequence
+    switch = rotary_switch(model.config)
+    if switch is not None and max_length > switch:  # it takes its frequencies by a call's longest sequence
         unshared, policy.padding = True, 0.0
     policy.use(Path())
-    expected = policy.score(items, 0)
+    expected = Trial.run(policy)
     plain_head = type(model.get_output_embeddings()).forward is nn.Linear.forward
-    shaping = _logit_shaping(policy, items) if plain_head else (1.0, None)
-    paths = [Path(True, True, True), Path(True, False, True), Path(False, False, True), Path(True, True, False)]
-    paths = [path for path in paths if (plain_head or not path.blocked_head)]
-    paths = [path for path in paths if not path.packed or (not unshared and _may_pack(model))]
-    fusions = _fusions(policy, compiled)
-    paths = [replace(path, fusion=fusion) for path in paths for fusion in fusions]
-    for path in paths:
+    shaping = _logit_shaping(policy) if plain_head else (1.0, None)
+    objections: list[str] = []
+    for path in _candidates(policy, not unshared and _may_pack(model), plain_head, compiled):
         policy.use(path, *shaping)
-        try:
-            error = np.abs(_trial(policy, items) - expected).max() / len(items[0][1].completion)
-        except Exception as failure:  # any model may object to an attention or a call that it does not know
-            log.info("The %s path fails: %r", path, failure)
-            error = np.inf
-            getattr(policy, "reset_iter_state", lambda: None)()  # FSDP was left in mid-forward
-        if _all_agree(policy.device, bool(error <= NATS_PER_TOKEN[policy.precision])):
-            return path
-        log.info("The %s path differs from the model's own forward by %.2g nats a token", path, error)
+        objection = _objection(policy, expected)
+        if _all_agree(policy.device, objection is None):
+            return objections
+        objections.append(f"The {path} path {objection or 'does not suit another worker'}")
+        log.info(objections[-1])
     policy.use(Path())
-    return policy.path
+    return objections

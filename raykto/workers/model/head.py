@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raykto.workers.model.cpu_linear import product, weight_gradient
+from raykto.workers.model.cpu.linear import product, weight_gradient
 
 BLOCK_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 27}
 

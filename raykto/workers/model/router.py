@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raykto.workers.model.packing import Pass, to_device
+from raykto.workers.model.devices import to_device
+from raykto.workers.model.passes import Pass
 
 
 def router_weight(config: Any, wanted: float | None) -> float:
@@ -22,10 +23,8 @@ def balance_losses(router_logits: tuple[Tensor, ...], work: Pass, config: Any) -
     probabilities = torch.stack([logits.reshape(-1, experts).float().softmax(-1) for logits in router_logits])
     chosen = probabilities.topk(config.get_text_config().num_experts_per_tok).indices
     visits = torch.zeros_like(probabilities).scatter_(-1, chosen, 1.0)
-    spans = [
-        np.r_[prefix : prefix + len(sequence.prompt) - 1, start : start + len(sequence.completion)]
-        for _, sequence, prefix, start in work.placed
-    ]
+    members = [member for member in work.members if member.with_gradient]
+    spans = [member.rows for member in members]
     lengths = np.array([len(span) for span in spans])
     tokens, owners = (to_device(a, work.device) for a in (np.concatenate(spans), np.arange(len(spans)).repeat(lengths)))
     mean_probability, mean_visits = (
@@ -33,5 +32,5 @@ def balance_losses(router_logits: tuple[Tensor, ...], work: Pass, config: Any) -
         / to_device(lengths, work.device)[:, None]
         for each in (probabilities, visits)
     )
-    slots = to_device(np.array([each.slot for each in work.placed]), work.device)
+    slots = to_device(np.array([member.slot for member in members]), work.device)
     return slots, experts * (mean_probability * mean_visits).sum(-1)

@@ -4,17 +4,20 @@ import numpy as np
 import pyarrow as pa
 
 from raykto.workers.errors import UsageError
-from raykto.workers.records import TRUNCATED, Array
+from raykto.workers.records import CONVERSATIONS, TRUNCATED, Array
 
 _NAMES = [member.name for member in TRUNCATED if pa.types.is_primitive(member.type)]
-_DTYPE = np.dtype([("source", np.int32), *((name, TRUNCATED.field(name).type.to_pandas_dtype()) for name in _NAMES)])
+_FIELDS = [*map(TRUNCATED.field, _NAMES), *CONVERSATIONS]
+_DTYPE = np.dtype([("source", np.int32), *((member.name, member.type.to_pandas_dtype()) for member in _FIELDS)])
 
 
-def index_shard(shard: pa.Table, source: int) -> Array:
+def index_shard(shard: pa.Table, conversations: pa.Table, source: int) -> Array:
     index = np.empty(len(shard), _DTYPE)
     index["source"] = source
     for name in _NAMES:
         index[name] = shard[name].to_numpy()
+    for name in CONVERSATIONS.names:
+        index[name] = conversations[name].to_numpy()[index["record"]]
     return index
 
 

@@ -13,7 +13,17 @@ from raykto.workers.kinds import Kind, LossOn
 from raykto.workers.prepare.encoder import Encoder
 from raykto.workers.prepare.messages import as_turns, is_blank, turn
 from raykto.workers.prepare.template import Template, tool_names
-from raykto.workers.records import IGNORED, TOKENIZED, Array, Form, Message, Record, Sequence, token_column
+from raykto.workers.records import (
+    IGNORED,
+    TOKENIZED,
+    Array,
+    Form,
+    Message,
+    Record,
+    Sequence,
+    shared_length,
+    token_column,
+)
 
 EMPTY = np.empty(0, np.int32)
 _SPEAKERS = re.compile(r"\s*(Human|User|System):.*\n(Assistant|AI):\s*$", re.DOTALL)
@@ -60,12 +70,6 @@ class _Rendered:
     tools_unused: bool = False
 
 
-def _shared_length(first: Array, second: Array) -> int:
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if len(differences) else length
-
-
 def from_labels(ids: Array, labels: Array) -> Sequence:
     """The prompt is all before the first trained token. A first token has no context, so it is never trained."""
     trained = np.flatnonzero(labels[1:] != IGNORED) + 1
@@ -75,7 +79,7 @@ def from_labels(ids: Array, labels: Array) -> Sequence:
     return Sequence(ids[:start], ids[start:], labels[start:] if len(trained) < len(ids) - start else None)
 
 
-def _context(record: Record) -> list[Message]:
+def context_turns(record: Record) -> list[Message]:
     return ([turn("system", record.system)] if record.system else []) + as_turns(record.prompt, "user")
 
 
@@ -124,7 +128,7 @@ class Tokenizer:
             return _Rendered(form, ids=[])
         if form == Form.RAW:
             return self._render_raw(record)
-        context = _context(record)
+        context = context_turns(record)
         answers = [as_turns(text, "assistant") for _, text in record.answers]
         chats = [(context, True), *((context + answer, False) for answer in answers)]
         texts = [self._template.render(turns, record, asking) for turns, asking in chats]
@@ -164,7 +168,7 @@ class Tokenizer:
         for (_, text), whole in zip(record.answers, wholes, strict=True):
             if item.add_special_tokens and len(whole) > 1 and whole[-1] == whole[-2] == eos:
                 whole, prompt = whole[:-1], ids[0][:-1]  # the tokenizer appends an EOS of its own
-            boundary = _shared_length(prompt, whole)
+            boundary = shared_length(prompt, whole)
             start = max(boundary, 1)
             sequence = Sequence(whole[:start], EMPTY if is_blank(text) else whole[start:])
             if len(sequence.completion) and item.form != Form.RAW and self._trains_every_turn(record):
@@ -178,14 +182,14 @@ class Tokenizer:
         return self.spec.loss_on == "assistant_turns"
 
     def _with_earlier_turns(self, record: Record, answer: list[Message], whole: Array, start: int) -> Sequence:
-        context = _context(record)
+        context = context_turns(record)
         text = self._template.render(context + answer, record, asking=False)
         earlier = [at for at in range(1, len(context)) if context[at]["role"] == "assistant"]
         spans = [self._template.span(context + answer, at, record, text) for at in earlier]
         prefixes = self._encoder.encode({text[:edge] for span in spans for edge in span}, False)
         labels = np.where(np.arange(len(whole)) < start, IGNORED, whole)
         for span in spans:
-            first, last = (_shared_length(prefixes[text[:edge]], whole) for edge in span)
+            first, last = (shared_length(prefixes[text[:edge]], whole) for edge in span)
             labels[first:last] = whole[first:last]
         return from_labels(whole, labels)
 

@@ -13,9 +13,8 @@ Shorten = Callable[[int], list[Sequence] | None]
 
 
 def _keep_end(sequence: Sequence, max_length: int) -> Sequence:
-    ids = np.concatenate([sequence.prompt, sequence.completion])
     labels = np.concatenate([np.full_like(sequence.prompt, IGNORED), sequence.targets])
-    return from_labels(ids[-max_length:], labels[-max_length:])
+    return from_labels(sequence.tokens[-max_length:], labels[-max_length:])
 
 
 def truncate(sequence: Sequence, max_length: int, mode: TruncationMode) -> tuple[Sequence, int]:

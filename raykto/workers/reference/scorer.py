@@ -5,7 +5,7 @@ from typing import Literal, Protocol
 
 import numpy as np
 
-from raykto.workers.model.spec import ModelSpec, Precision
+from raykto.workers.model.loading.spec import ModelSpec, Precision
 from raykto.workers.records import Array, Sequence
 
 Engine = Literal["vllm", "torch"]
@@ -17,11 +17,10 @@ class ScorerSpec:
     model: ModelSpec
     precision: Precision
     max_length: int
-    vocabulary: int
     threads: int = 1
     gpus: int = 0
-    gpu_memory: float = 0.0
     unshared: bool = False
+    compile: bool | None = None
 
 
 class Scorer(Protocol):

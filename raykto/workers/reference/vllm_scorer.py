@@ -1,6 +1,6 @@
-"""Scores with vLLM's prompt log-probs."""
+"""Scores with vLLM's log-probs of given prompt tokens. Shared prefixes come from its prefix cache."""
 
-import math
+import os
 import tempfile
 from typing import Any
 
@@ -8,49 +8,55 @@ import numpy as np
 from packaging.version import Version
 
 from raykto.workers.errors import ReferenceMismatch
-from raykto.workers.model.model_config import load_config, sees_images
-from raykto.workers.records import Array, Sequence
+from raykto.workers.model.loading.config import load_config, sees_images
+from raykto.workers.records import IGNORED, Array, Sequence
 from raykto.workers.reference.scorer import ScorerSpec
 
-_BYTES_PER_LOGIT = 12  # logits, their fp32 log-softmax, and the comparison that ranks the target
+BATCH_TOKENS = 16384
 
 
-def memory_settings(spec: ScorerSpec) -> dict[str, Any]:
-    """vLLM's memory profile leaves out the tokens-by-vocabulary tensors of prompt log-probs: set room aside."""
-    per_token = spec.vocabulary * _BYTES_PER_LOGIT
-    room = 0.12 * spec.gpu_memory if spec.gpus else 2e9
-    tokens = min(max(256, int(room / per_token) // 256 * 256), 16384, 64 * (spec.max_length + 1))
-    settings: dict[str, Any] = {"max_num_batched_tokens": tokens, "max_num_seqs": min(256, tokens)}
-    if spec.gpus:
-        settings["gpu_memory_utilization"] = round(0.92 - tokens * per_token / spec.gpu_memory, 3)
-    return settings
-
-
-def summed(sequence: Sequence, token_ids: list[int], entries: list[Any] | None) -> float:
+def summed(sequence: Sequence, output: Any, logps: Array | None) -> float:
     """vLLM has returned wrong prompt scores silently, so each result's ids, length and sign are checked."""
-    completion = sequence.completion.tolist()
-    if token_ids != sequence.prompt.tolist() + completion or entries is None or len(entries) != len(sequence):
+    # A cached position is not computed, and its score has come back as whatever the buffer held.
+    if output.num_cached_tokens is None or output.num_cached_tokens >= len(sequence.prompt):
+        raise ReferenceMismatch("vLLM took a scored token from its prefix cache.")
+    if (
+        logps is None
+        or list(output.prompt_token_ids) != sequence.tokens.tolist()
+        or np.shape(logps) != (len(sequence.completion), 1)
+    ):
         raise ReferenceMismatch("vLLM returned scores for other tokens than it was given.")
-    pairs = zip(entries[len(sequence.prompt) :], completion, strict=True)
-    logps = [entry[token].logprob if entry and token in entry else math.nan for entry, token in pairs]
-    if not all(-math.inf < logp <= 1e-4 for logp in logps):
-        raise ReferenceMismatch("vLLM returned a log-prob that is missing, positive or not finite.")
-    return math.fsum(logps)
+    if not (np.isfinite(logps) & (logps <= 1e-4)).all():
+        raise ReferenceMismatch("vLLM returned a log-prob that is positive or not finite.")
+    return float(logps[sequence.targets != IGNORED].sum(dtype=np.float64))
+
+
+def _picked(sequence: Sequence, output: Any) -> Array:
+    """The completion's column of log-probs, from a dictionary for every token."""
+    pairs = zip((output.prompt_logprobs or [])[len(sequence.prompt) :], sequence.completion.tolist(), strict=False)
+    return np.array([[entry[token].logprob if token in (entry or {}) else np.nan] for entry, token in pairs])
 
 
 def _merged(spec: ScorerSpec, folder: str) -> str:
-    from raykto.workers.model.merging import merged_model
+    from raykto.workers.model.loading.merging import merged_model
 
     merged_model(spec.model).save_pretrained(folder)
     return folder
 
 
 class VllmScorer:
+    """No memory is set aside for logits: vLLM makes them for 1,024 scored tokens at a time, and no log-softmax."""
+
     def __init__(self, spec: ScorerSpec) -> None:
+        os.environ["VLLM_USE_FLASHINFER_SAMPLER"] = "0"  # nothing is sampled, and it compiles at start-up
         import vllm
 
-        self._vllm, self._scratch = vllm, tempfile.TemporaryDirectory(prefix="raykto-merged-")
+        self._vllm = vllm
+        self._scratch = tempfile.TemporaryDirectory(prefix="raykto-merged-")
+        # From 0.36 the scheduler ends a cache hit at `prompt_logprob_start`. The CPU build for tests is older.
         self._skips_prompt = Version(vllm.__version__) >= Version("0.36")
+        self._reads_cache = self._skips_prompt and not spec.unshared
+        tokens = min(BATCH_TOKENS, 64 * (spec.max_length + 1))
         self._engine = vllm.LLM(
             model=_merged(spec, self._scratch.name) if spec.model.adapter else spec.model.name,
             revision=None if spec.model.adapter else spec.model.revision,
@@ -61,20 +67,32 @@ class VllmScorer:
             max_model_len=spec.max_length + 1,  # it always generates one token
             logprobs_mode="raw_logprobs",
             generation_config="vllm",
-            enable_prefix_caching=False,
+            enable_prefix_caching=None if self._reads_cache else False,  # None: where the model supports it
             enable_chunked_prefill=True,
+            max_num_batched_tokens=tokens,
+            max_num_seqs=min(256, tokens),
             enforce_eager=True,  # CUDA graphs speed up decoding, and this only prefills
             tensor_parallel_size=max(1, spec.gpus),
             **({"distributed_executor_backend": "mp"} if spec.gpus > 1 else {}),
-            **memory_settings(spec),
         )
 
     def _request(self, sequence: Sequence) -> Any:
-        start = {"prompt_logprob_start": len(sequence.prompt) - 1} if self._skips_prompt else {}
-        return self._vllm.SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0, detokenize=False, **start)
+        scoring: dict[str, Any] = {"prompt_logprobs": 0}
+        if self._skips_prompt:
+            scoring = {
+                "prompt_logprob_start": len(sequence.prompt) - 1,
+                "prompt_logprob_token_ids": sequence.completion[:, None],
+                "skip_reading_prefix_cache": not self._reads_cache,
+            }
+        return self._vllm.SamplingParams(max_tokens=1, temperature=0, detokenize=False, **scoring)
+
+    def outputs(self, sequences: list[Sequence]) -> list[Any]:
+        prompts = [{"prompt_token_ids": sequence.tokens.tolist()} for sequence in sequences]
+        return self._engine.generate(prompts, list(map(self._request, sequences)), use_tqdm=False)
 
     def score(self, sequences: list[Sequence]) -> Array:
-        prompts = [{"prompt_token_ids": each.prompt.tolist() + each.completion.tolist()} for each in sequences]
-        outputs = self._engine.generate(prompts, list(map(self._request, sequences)), use_tqdm=False)
-        pairs = zip(sequences, outputs, strict=True)
-        return np.array([summed(each, list(output.prompt_token_ids), output.prompt_logprobs) for each, output in pairs])
+        sums = []
+        for sequence, output in zip(sequences, self.outputs(sequences), strict=True):
+            logps = output.prompt_token_id_logprobs if self._skips_prompt else _picked(sequence, output)
+            sums.append(summed(sequence, output, logps))
+        return np.array(sums)

@@ -1,4 +1,4 @@
-"""Which examples a step trains on, and how workers and micro-batches share them."""
+"""Which examples a step trains on, and at what rate."""
 
 import math
 from dataclasses import dataclass
@@ -53,47 +53,7 @@ def learning_rate_factor(config: Config, step: int, steps: int) -> float:
     ]
 
 
-def computed_tokens(slots: Array, shared: bool = True) -> int:
-    """Tokens that one pass over these sequences computes."""
-    slots = slots.ravel()
-    prompts = slots["prompt_length"][np.unique(slots["prompt_hash"], return_index=True)[1] if shared else slice(None)]
-    return int((prompts - 1).sum(dtype=np.int64) + slots["length"].sum(dtype=np.int64))
-
-
-def longest_example(slots: Array, shared: bool = True) -> int:
+def longest_example(slots: Array) -> int:
     """An upper bound on the tokens of any one example, which cannot be split."""
-    same = (slots["prompt_hash"] == slots["prompt_hash"][:, :1]) & (np.arange(slots.shape[1]) > 0) & shared
+    same = (slots["prompt_hash"] == slots["prompt_hash"][:, :1]) & (np.arange(slots.shape[1]) > 0)
     return int((slots["length"] + slots["prompt_length"] * ~same).sum(axis=1).max())
-
-
-def divide(slots: Array, trained: int, workers: int, budget: int, shared: bool) -> list[list[list[int]]]:
-    """For each worker, micro-batches of example numbers: even in tokens, with a prompt's examples together."""
-
-    def size(examples: list[int]) -> int:
-        return computed_tokens(slots[examples, :trained], shared)
-
-    def work(examples: list[int]) -> int:
-        return 3 * size(examples) + int(slots[examples, trained:]["length"].sum())
-
-    limit = min(budget, math.ceil(size(list(range(len(slots)))) / workers))
-    units: list[list[int]] = []
-    open_units: dict[int, list[int]] = {}
-    for example, prompt in enumerate(slots["prompt_hash"][:, 0].tolist()):
-        unit = open_units.get(prompt) if shared else None
-        if unit is None or size([*unit, example]) > limit:
-            unit = open_units[prompt] = []
-            units.append(unit)
-        unit.append(example)
-    loads = [0] * workers
-    shares: list[list[list[int]]] = [[] for _ in range(workers)]
-    filled: list[list[int]] = [[] for _ in range(workers)]
-    for unit in sorted(units, key=work, reverse=True):
-        worker, tokens = loads.index(min(loads)), size(unit)
-        loads[worker] += work(unit)
-        place = next((at for at, used in enumerate(filled[worker]) if used + tokens <= budget), len(filled[worker]))
-        if place == len(filled[worker]):
-            shares[worker].append([])
-            filled[worker].append(0)
-        shares[worker][place] += unit
-        filled[worker][place] += tokens
-    return shares

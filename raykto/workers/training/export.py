@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from transformers.utils import cached_file
 
-from raykto.workers.model.merging import merged_model
+from raykto.workers.model.loading.merging import merged_model
 from raykto.workers.storage import Location
 from raykto.workers.training.job import Job
 from raykto.workers.training.patience import however_long

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from raykto.workers.config import Config
-from raykto.workers.model.memory import Fit
-from raykto.workers.model.spec import ModelSpec, Precision
+from raykto.workers.model.loading.spec import ModelSpec, Precision
+from raykto.workers.model.sizing.memory import Fit
 from raykto.workers.objectives.base import Objective
 from raykto.workers.plan import Plan
 from raykto.workers.prepare.tokenization import TokenizerSpec

@@ -9,16 +9,10 @@ import torch.distributed as dist
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch import Tensor, nn
 
-from raykto.workers.model import process
-from raykto.workers.model.adapters import adapt
+from raykto.workers.model import devices
 from raykto.workers.model.comparison import choose_path
-from raykto.workers.model.loading import (
-    freeze_unused,
-    keep_residual_in_fp32,
-    load_weights,
-    run_experts_in_bf16,
-    skeleton,
-)
+from raykto.workers.model.loading.adapters import adapt
+from raykto.workers.model.loading.weights import freeze_unused, keep_residual_in_fp32, load_weights, skeleton
 from raykto.workers.model.logprobs import LogProbs
 from raykto.workers.model.router import router_weight
 from raykto.workers.training.job import Job
@@ -26,7 +20,7 @@ from raykto.workers.training.job import Job
 
 class Policy:
     def __init__(self, job: Job) -> None:
-        process.set_up(job.threads)
+        devices.set_up(job.threads)
         # Looking for unused parameters also stops DDP from rearranging its buckets after the first step, which
         # would change the rounding of a resumed run.
         ddp = DistributedDataParallelKwargs(
@@ -39,23 +33,18 @@ class Policy:
         self.sharded = job.fit.sharded and self.workers > 1
         config = job.config
         adapting = bool(config.lora.rank or job.model.adapter)
-        dtype = process.frozen_dtype(job.precision) if adapting else torch.float32
+        dtype = devices.frozen_dtype(job.precision) if adapting else torch.float32
         model = skeleton(job.model, dtype) if self.sharded else load_weights(job.model, dtype, self.device)
         freeze_unused(model)
         self.adapter = adapt(model, job.model, config.lora, config.seed)
         keep_residual_in_fp32(model)
-        if job.precision == "bf16" and not adapting:
-            run_experts_in_bf16(model)
-        self.logprobs = LogProbs(
-            model, job.precision, self.device, router_weight(model.config, config.router_aux_weight)
-        )
+        balance_weight = router_weight(model.config, config.router_aux_weight)
+        self.logprobs = LogProbs(model, job.precision, self.device, balance_weight, job.fit.checkpointing)
         if self.sharded:
             from raykto.workers.training.sharding import shard_and_load
 
             shard_and_load(self.logprobs, job)
-        choose_path(self.logprobs, config.max_length, config.unshared, config.compile)
-        if job.fit.checkpointing:
-            self.logprobs.checkpoint_activations()
+        self.passed_over = choose_path(self.logprobs, config.max_length, config.unshared, config.compile)
         self.module: nn.Module = self.logprobs
         if self.sharded:
             self.reshard()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from raykto.workers.errors import UsageError
-from raykto.workers.model.memory import GB
+from raykto.workers.model.sizing.memory import GB
 from raykto.workers.training.batches import Batches
 from raykto.workers.training.checkpoint import Checkpoints
 from raykto.workers.training.evaluation import evaluate
@@ -52,16 +52,20 @@ class Session:
         identity = {"prepared data": job.train.digest(), "reference scores": job.scores_identity}
         stored = self._checkpoints.restore_latest()
         progress = Progress(**stored) if stored else Progress(identity)
-        if changed := [name for name, value in identity.items() if progress.identity[name] != value]:
-            raise UsageError(f"The checkpoint in {job.output} was trained with other {changed[0]}. Use a new --output.")
+        if progress.identity["reference scores"] != job.scores_identity:
+            raise UsageError(
+                f"The checkpoint in {job.output} was trained with other reference scores. Use a new --output."
+            )
+        # The run's files and settings are the same, so only another release or tokenizer can have changed these.
+        has_new_batches = progress.identity != identity
+        progress.identity = identity
         if progress.workers == self.policy.workers and not (job.config.micro_batch_tokens or job.ran_out_of_memory):
             self.job = replace(job, fit=replace(job.fit, budget=progress.budget))
         progress.workers, progress.budget = self.policy.workers, self.job.fit.budget
         seconds = time.perf_counter() - started
-        history = {"steps": progress.steps, "evaluations": progress.evaluations}
-        self._report(
-            "started", history | {"path": str(self.policy.logprobs.path), "budget": progress.budget, "seconds": seconds}
-        )
+        history = {"steps": progress.steps, "evaluations": progress.evaluations, "has_new_batches": has_new_batches}
+        path = {"path": str(self.policy.logprobs.path), "passed_over": self.policy.passed_over}
+        self._report("started", history | path | {"budget": progress.budget, "seconds": seconds})
         return progress
 
     def run(self) -> None:
@@ -77,7 +81,7 @@ class Session:
             asked = self._report("step", progress.steps[-1])
             overdue = time.monotonic() - self._saved_at > 60 * config.checkpoint_minutes
             stopping, overdue = map(bool, self.policy.largest(asked, overdue))
-            if step % eval_every == 0 or step == self._total:
+            if step % eval_every == 0:
                 self._evaluate(step)
             if step == self._total or self._stalled():
                 break
@@ -85,6 +89,8 @@ class Session:
                 self._checkpoint(step)
             if stopping:
                 return
+        if progress.evaluations and progress.evaluations[-1]["step"] != len(progress.steps):
+            self._evaluate(len(progress.steps))
         self._finish()
 
     def _best(self) -> int | None:

@@ -8,8 +8,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import distribute_tensor
 
-from raykto.workers.model.adapters import adapt
-from raykto.workers.model.loading import decoder_layers, load_weights
+from raykto.workers.model.loading.adapters import adapt
+from raykto.workers.model.loading.weights import decoder_layers, load_weights
 from raykto.workers.model.logprobs import LogProbs
 from raykto.workers.training.job import Job
 from raykto.workers.training.patience import however_long

@@ -1,6 +1,5 @@
 """Loads a model with its weights, or as a skeleton without them."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,8 +8,8 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from raykto.workers.errors import UsageError
-from raykto.workers.model.model_config import load_config, sees_images
-from raykto.workers.model.spec import ModelSpec
+from raykto.workers.model.loading.config import load_config, sees_images
+from raykto.workers.model.loading.spec import ModelSpec
 
 
 def _model_class(config: Any) -> Any:
@@ -57,6 +56,16 @@ def decoder_layers(model: Any) -> list[nn.Module]:
     return [layer for child in language_model(model).children() for layer in outermost(child)]
 
 
+def norms_and_mlps(model: nn.Module) -> list[nn.Module]:
+    """Modules that treat each token alone. A mixture of experts is none of them."""
+    named = (module for module in model.modules() if type(module).__name__.endswith(("RMSNorm", "MLP")))
+    return [module for module in named if not hasattr(module, "experts")]
+
+
+def dense_mlp(layer: nn.Module) -> bool:
+    return getattr(layer, "mlp", None) in norms_and_mlps(layer)
+
+
 def freeze_unused(model: Any) -> None:
     used = {*language_model(model).parameters(), *model.get_output_embeddings().parameters()}
     for parameter in model.parameters():
@@ -70,20 +79,3 @@ def keep_residual_in_fp32(model: Any) -> None:
         if parameter.ndim == 1 and parameter.is_floating_point():
             parameter.data = parameter.data.float()
     model.get_input_embeddings().register_forward_hook(lambda module, inputs, output: output.float())
-
-
-def _with_bf16_weights(module: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
-    rounded = {name: each.bfloat16() for name, each in module.named_parameters(recurse=False)}
-    vars(module).update(rounded)  # found before the parameters of the same names
-    try:
-        return forward(*args, **kwargs)
-    finally:
-        for name in rounded:
-            del vars(module)[name]
-
-
-def run_experts_in_bf16(model: Any) -> None:
-    """Grouped products ignore autocast, and would run at the precision of the master weights."""
-    for module in language_model(model).modules():
-        if type(module).__name__.endswith("Experts"):
-            module.forward = partial(_with_bf16_weights, module, module.forward)

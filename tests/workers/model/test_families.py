@@ -1,4 +1,3 @@
-import copy
 from unittest import mock
 
 import numpy as np
@@ -7,12 +6,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from raykto.workers.model import comparison
-from raykto.workers.model.comparison import choose_path
-from raykto.workers.model.logprobs import LogProbs
-from raykto.workers.model.packing import pack
 from raykto.workers.plan import load_sequences
-from raykto.workers.records import Sequence
 from raykto.workers.training.batches import Batches
 from raykto.workers.training.policy import Policy
 from raykto.workers.training.step import Step
@@ -72,10 +66,10 @@ def check_first_step(job, own, loader=transformers.AutoModelForCausalLM):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_loss_and_gradients_equal_the_models_own(family, feedback, tmp_path):
+def test_loss_and_gradients_equal_the_models_own(family, rated_turns, tmp_path):
     path, sizes = FAMILIES[family]
     folder = tiny.save_model(tmp_path / "model", family, **sizes)
-    job = local.make_job(tmp_path, model=folder, data=feedback, budget=100, checkpointing=len(family) % 2 == 0)
+    job = local.make_job(tmp_path, model=folder, data=rated_turns, budget=150, checkpointing=len(family) % 2 == 0)
     assert str(check_first_step(job, own_model(folder)).logprobs.path) == path
 
 
@@ -103,22 +97,6 @@ def test_experts_multiply_in_bf16_too(family, feedback, tmp_path):
     assert {call.args[1].dtype for call in product.call_args_list} == {torch.bfloat16}
     experts = [each for name, each in policy.trainable() if "experts" in name]
     assert experts and all(each.grad.dtype == torch.float32 and each.grad.any() for each in experts)
-
-
-def test_the_comparison_alone_catches_a_model_that_cannot_be_packed(monkeypatch):
-    monkeypatch.setattr(comparison, "_may_pack", lambda model: True)
-    logprobs = LogProbs(tiny.build_model("lfm2", **FAMILIES["lfm2"][1]), "fp32", torch.device("cpu"))
-    assert not choose_path(logprobs, 512).packed
-
-
-def test_a_head_that_cannot_be_imitated_is_left_to_the_model():
-    model = tiny.build_model()
-    model.register_forward_hook(lambda module, inputs, output: type(output)(logits=output.logits.sin()))
-    own, logprobs = copy.deepcopy(model), LogProbs(model, "fp32", torch.device("cpu"))
-    assert str(choose_path(logprobs, 512)) == "packed, the model's own head"
-    sequence = Sequence(np.arange(5, 12, dtype=np.int32), np.arange(20, 29, dtype=np.int32))
-    found = logprobs([pack([(0, sequence)], torch.device("cpu"))], 1)[0, 0]
-    assert found.item() == pytest.approx(plain.logp(own, sequence.prompt, sequence.completion).item(), abs=1e-4)
 
 
 def test_longrope_sequences_never_share_a_call(feedback, tmp_path):

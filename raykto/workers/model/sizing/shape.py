@@ -1,11 +1,11 @@
 """Reads a model's sizes off its skeleton."""
 
 from raykto.workers.config import Lora
-from raykto.workers.model.adapters import adapt
-from raykto.workers.model.fusion import is_all_by_hand
-from raykto.workers.model.loading import decoder_layers, skeleton
-from raykto.workers.model.model_config import first_size, rotary_switch
-from raykto.workers.model.spec import ModelSpec, Shape
+from raykto.workers.model.cpu import kernels
+from raykto.workers.model.loading.adapters import adapt
+from raykto.workers.model.loading.config import first_size, rotary_switch
+from raykto.workers.model.loading.spec import ModelSpec, Shape
+from raykto.workers.model.loading.weights import decoder_layers, skeleton
 
 
 def read_shape(spec: ModelSpec, lora: Lora) -> Shape:
@@ -32,6 +32,6 @@ def read_shape(spec: ModelSpec, lora: Lora) -> Shape:
         key_width=first_size(text, "num_key_value_heads", default=heads) * head_width,
         mlp_width=experts * (first_size(text, "moe_intermediate_size", default=dense) + hidden) if experts else dense,
         vocabulary=vocabulary,
-        by_hand=bool(layer_sizes) and all(map(is_all_by_hand, decoder_layers(model))),
+        fits_cpu_kernels=bool(layer_sizes) and all(map(kernels.covers, decoder_layers(model))),
         rotary_switch=rotary_switch(model.config),
     )

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from raykto.workers.model.adapters import trained_adapter
-from raykto.workers.model.loading import load_weights
-from raykto.workers.model.spec import ModelSpec
+from raykto.workers.model.loading.adapters import trained_adapter
+from raykto.workers.model.loading.spec import ModelSpec
+from raykto.workers.model.loading.weights import load_weights
 
 
 def merged_model(spec: ModelSpec, device: torch.device | None = None) -> Any:

@@ -1,6 +1,6 @@
 """fp32 matrix products through oneDNN. Torch's default, MKL, runs at half that speed on AMD's AVX-512 cores."""
 
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 
 @cache
-def _has_onednn() -> bool:
+def has_onednn() -> bool:
     return bool(torch.backends.mkldnn.is_available()) and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
@@ -16,7 +16,7 @@ def _suits(x: Tensor, weight: Tensor) -> bool:
     if torch.compiler.is_compiling():  # inductor has no lowering for this call
         return False
     exact = x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return x.is_cpu and exact and x.numel() >= 16 * x.shape[-1] and _has_onednn() and torch.backends.mkldnn.enabled  # type: ignore[return-value]
+    return x.is_cpu and exact and x.numel() >= 16 * x.shape[-1] and has_onednn() and torch.backends.mkldnn.enabled  # type: ignore[return-value]
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -51,20 +51,12 @@ class _Linear(torch.autograd.Function):
         )
 
 
-def _forward(module: nn.Linear, x: Tensor) -> Tensor:
-    if _suits(x, module.weight):
-        return _Linear.apply(x, module.weight, module.bias)
-    return nn.functional.linear(x, module.weight, module.bias)
-
-
-def speed_up_linears(model: nn.Module) -> None:
-    for module in model.modules():
-        if type(module) is nn.Linear:
-            module.forward = partial(_forward, module)  # type: ignore[method-assign]
+def forward(module: nn.Linear, own_forward: Any, x: Tensor) -> Tensor:
+    return _Linear.apply(x, module.weight, module.bias) if _suits(x, module.weight) else own_forward(x)
 
 
 def lay_out_for_scoring(model: Any) -> None:
     """oneDNN reads a transposed weight faster in the forward product, and slower in the backward one."""
-    for module in model.modules() if _has_onednn() else ():
+    for module in model.modules() if has_onednn() else ():
         if type(module) is nn.Linear and module is not model.get_output_embeddings():
             module.weight.data = module.weight.data.T.contiguous().T

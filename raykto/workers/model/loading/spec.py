@@ -32,4 +32,4 @@ class Shape:
     mlp_width: int  # summed over the experts that one token visits
     vocabulary: int
     rotary_switch: int | None = None
-    by_hand: bool = False  # whether the hand-written norms and MLPs fit it
+    fits_cpu_kernels: bool = False  # the hand-written norms and MLPs

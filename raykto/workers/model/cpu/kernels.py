@@ -1,15 +1,14 @@
-"""Cheaper forwards for norms and MLPs. The start-up comparison decides whether a model may use them."""
+"""RMSNorm and the gated MLP with hand-written backward passes, which keep less than autograd's."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from raykto.workers.model.remaking import with_recipe
+from raykto.workers.model.cpu.recompute import with_recipe
+from raykto.workers.model.loading.weights import dense_mlp, norms_and_mlps
 
-Fusion = Literal["none", "by hand", "compiled"]
 _GATED_MLP = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 
 
@@ -54,13 +53,13 @@ class _SwiGlu(torch.autograd.Function):
         return for_gate, _gated(gate, gradient)
 
 
-def _norm(module: Any, x: Tensor) -> Tensor:
+def _norm(module: Any, own_forward: Any, x: Tensor) -> Tensor:
     squares = torch.linalg.vector_norm(x.detach(), dim=-1, keepdim=True).square_()
     inputs = x, module.weight, (squares / x.shape[-1] + module.variance_epsilon).rsqrt_()
     return with_recipe(_RmsNorm.apply(*inputs), _normed, *inputs)
 
 
-def _mlp(module: Any, x: Tensor) -> Tensor:
+def _mlp(module: Any, own_forward: Any, x: Tensor) -> Tensor:
     gate, up = module.gate_proj(x), module.up_proj(x)
     if not torch.is_grad_enabled():
         return module.down_proj(nn.functional.silu(gate, inplace=True).mul_(up))
@@ -71,33 +70,17 @@ def _plain_attributes(module: nn.Module) -> set[str]:
     return {name for name in vars(module) if not name.startswith("_")} - {"training", "forward"}
 
 
-def _by_hand(module: Any) -> Callable[..., Any] | None:
+def kernel_for(module: Any) -> Callable[..., Any] | None:
     """Any setting that these do not know may matter only for inputs that the comparison does not see."""
     settings, children = _plain_attributes(module), dict(module.named_children())
     if settings == {"variance_epsilon"} and not children and set(module._parameters) == {"weight"}:
-        return partial(_norm, module)
+        return _norm
     sizes_only = settings <= {"config", "hidden_size", "intermediate_size"}
     if sizes_only and children.keys() == _GATED_MLP and "SiLU" in type(module.act_fn).__name__:
-        return partial(_mlp, module)
+        return _mlp
     return None
 
 
-def compiler(fusion: Fusion) -> Callable[[Any], Any]:
-    """Only token-wise code is compiled, with a dynamic token count: no batch shape compiles again."""
-    return partial(torch.compile, dynamic=True) if fusion == "compiled" else lambda function: function
-
-
-def _fusable(model: nn.Module) -> list[nn.Module]:
-    named = (module for module in model.modules() if type(module).__name__.endswith(("RMSNorm", "MLP")))
-    return [module for module in named if not hasattr(module, "experts")]
-
-
-def is_all_by_hand(layer: nn.Module) -> bool:
-    modules = _fusable(layer)
-    return getattr(layer, "mlp", None) in modules and all(map(_by_hand, modules))
-
-
-def fuse(model: nn.Module, fusion: Fusion) -> None:
-    for module in _fusable(model):
-        by_hand = _by_hand(module) if fusion == "by hand" else None
-        module.forward = by_hand or partial(compiler(fusion)(type(module).forward), module)
+def covers(layer: nn.Module) -> bool:
+    """Whether these kernels fit all the norms and the MLP of a layer."""
+    return dense_mlp(layer) and all(map(kernel_for, norms_and_mlps(layer)))

@@ -8,8 +8,8 @@ from transformers.pytorch_utils import Conv1D
 
 from raykto.workers.config import Lora
 from raykto.workers.errors import UsageError
-from raykto.workers.model.loading import decoder_layers
-from raykto.workers.model.spec import ModelSpec
+from raykto.workers.model.loading.spec import ModelSpec
+from raykto.workers.model.loading.weights import decoder_layers
 
 _ROUTERS = ("gate", "router", "shared_expert_gate")
 

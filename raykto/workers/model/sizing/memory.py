@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from raykto.workers.config import Config
 from raykto.workers.errors import UsageError
-from raykto.workers.model.spec import Precision, Shape
+from raykto.workers.model.loading.spec import Precision, Shape
 
 GB = 1e9
 RUNTIME = 1.0 * GB  # libraries, workspaces and one block of logits
@@ -33,7 +33,7 @@ class Footprint:
     shape: Shape
     precision: Precision
     quantize: bool = False
-    remakes: bool = False  # norms' and MLPs' results are made again for backward, not kept
+    recomputes: bool = False  # norms' and MLPs' results are computed again for backward, not kept
 
     @property
     def _width(self) -> int:
@@ -60,7 +60,7 @@ class Footprint:
         layer = 4 * 4 * shape.hidden + projected * self._width + keys
         if checkpointing:
             return SLACK * (shape.layers * (4 * shape.hidden + keys) + 2 * layer)
-        kept = 4 * 2 * (shape.hidden + shape.query_width + shape.mlp_width) + keys if self.remakes else layer
+        kept = 4 * 2 * (shape.hidden + shape.query_width + shape.mlp_width) + keys if self.recomputes else layer
         return SLACK * shape.layers * kept
 
     def training(self, fit: Fit, workers: int, tokens: int) -> float:
@@ -69,7 +69,9 @@ class Footprint:
         return RUNTIME + state + tokens * self.per_token(fit.checkpointing)
 
     def scoring(self, tokens: int) -> float:
-        return RUNTIME + self.frozen_weights() + tokens * 2 * self.per_token(False) / self.shape.layers
+        """For sequences of `tokens`: two layers' activations, and the keys and values that passes hand on."""
+        handed_on = self.shape.layers * 2 * self.shape.key_width * self._width
+        return RUNTIME + self.frozen_weights() + tokens * (2 * self.per_token(False) / self.shape.layers + handed_on)
 
 
 def may_shard(config: Config, workers: int) -> bool:

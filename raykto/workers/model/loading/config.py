@@ -3,7 +3,7 @@
 from typing import Any
 
 from raykto.workers.errors import UsageError
-from raykto.workers.model.spec import ModelSpec
+from raykto.workers.model.loading.spec import ModelSpec
 
 
 def load_config(spec: ModelSpec) -> Any:

@@ -1,0 +1,1 @@
+"""Prefix trees, and attention over them."""

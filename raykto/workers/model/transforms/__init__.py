@@ -1,0 +1,1 @@
+"""Changes to the forward passes of a model. `stack` lists them in order."""
