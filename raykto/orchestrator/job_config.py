@@ -128,7 +128,8 @@ def parse(
     files = [*map(_read_yaml, flagged.get("config") or ()), given or {}]
     values = parse_over(*files)
     if not values.model and not values.data:
-        values = parse_over(_read_yaml(DEMO / "demo.yaml") | {"data": str(DEMO / "feedback.jsonl")}, *files)
+        files.insert(0, _read_yaml(DEMO / "demo.yaml") | {"data": str(DEMO / "feedback.jsonl")})
+        values = parse_over(*files)
     flat = dict(values.items()) | {"template_args": values.template_args}
     named = {name for tree in files for name in _flatten(tree, types)} | flagged.keys()
     chosen = {name: flat[name] for name in types if flat.get(name) is not None}

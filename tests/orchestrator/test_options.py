@@ -31,6 +31,12 @@ def test_flags_win_over_a_config_wherever_they_stand(tmp_path):
     assert parse("kto", [], request.as_dict())[0] == request
 
 
+def test_what_a_flag_a_config_or_the_demo_sets_is_no_default():
+    defaulted = parse("kto", ["--model", "m", "--data", "d", "--seed", "42"], {"lora": {"rank": 2}})[0].defaulted()
+    assert "batch_size" in defaulted and not {"seed", "lora.rank"} & set(defaulted)
+    assert "batch_size" not in parse("kto", [])[0].defaulted()
+
+
 @pytest.mark.parametrize("text", ["007", "1.10", "true", "a: b", "[x]", "{{ messages }}"])
 def test_text_options_stay_text(text):
     config = parse(

@@ -65,27 +65,25 @@ def _described(failure: Exception) -> str:
     return description
 
 
-def _has_compiler(device: torch.device) -> bool:
+def _compiler_fault(device: torch.device) -> str | None:
     """Tried apart from the model: under FSDP, a worker that alone failed inside it would leave the others waiting."""
+    fault = None
     try:
         x = torch.ones(8, device=device, requires_grad=True)
         compile_tokenwise(lambda x: x.sin().sum())(x).backward()
-    except Exception as failure:  # such as no C compiler, or no Python headers
-        log.warning("torch.compile does not work here: %s", _described(failure))
-        return False
-    return True
+    except Exception as failure:
+        fault = _described(failure)
+    if _all_agree(device, fault is None):
+        return None
+    return f"torch.compile needs a C compiler and Python's headers, and steps are much slower without it: {fault}"
 
 
-def _candidates(policy: LogProbs, packs: bool, plain_head: bool, compiled: bool | None) -> Iterator[Path]:
+def _candidates(policy: LogProbs, packs: bool, plain_head: bool, flex: bool, compiles: bool) -> Iterator[Path]:
     """Fastest first."""
-    on_gpu = policy.device.type == "cuda"
-    wants_compiler = on_gpu if compiled is None else compiled
-    wants_flex = on_gpu and packs
-    has_compiler = (wants_compiler or wants_flex) and _all_agree(policy.device, _has_compiler(policy.device))
-    kernels: list[Kernel | None] = ["flex"] if wants_flex and has_compiler else []
+    kernels: list[Kernel | None] = ["flex"] if flex else []
     kernels += ["blockwise"] if packs else []
-    fusions: list[Fusion] = ["cpu kernels"] if not on_gpu and policy.precision == "fp32" else []
-    if wants_compiler and has_compiler:
+    fusions: list[Fusion] = ["cpu kernels"] if policy.device.type == "cpu" and policy.precision == "fp32" else []
+    if compiles:
         fusions = ["compiled layers", "compiled modules"] if decoder_layers(policy.model) else ["compiled modules"]
     for blocked_head in (True, False) if plain_head else (False,):
         for kernel in (*kernels, None):
@@ -118,8 +116,13 @@ def choose_path(policy: LogProbs, max_length: int, unshared: bool = False, compi
     expected = Trial.run(policy)
     plain_head = type(model.get_output_embeddings()).forward is nn.Linear.forward
     shaping = _logit_shaping(policy) if plain_head else (1.0, None)
+    packs, on_gpu = not unshared and _may_pack(model), policy.device.type == "cuda"
+    flex, compiles = on_gpu and packs, on_gpu if compiled is None else compiled
     objections: list[str] = []
-    for path in _candidates(policy, not unshared and _may_pack(model), plain_head, compiled):
+    if (flex or compiles) and (fault := _compiler_fault(policy.device)):
+        objections.append(fault)
+        flex = compiles = False
+    for path in _candidates(policy, packs, plain_head, flex, compiles):
         policy.use(path, *shaping)
         objection = _objection(policy, expected)
         if _all_agree(policy.device, objection is None):

@@ -1,10 +1,16 @@
 """A process that computes, and the way to its device."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from raykto.workers.model.loading.spec import Precision
 from raykto.workers.records import Array
+
+# Code is compiled with gradients and without, with a past and without, and for each kind of layer.
+MOST_GRAPHS = 64
 
 
 def set_up(threads: int) -> None:
@@ -29,3 +35,16 @@ def varying(tensor: Tensor, *dimensions: int) -> Tensor:
     for dimension in dimensions:
         torch._dynamo.maybe_mark_dynamic(tensor, dimension)
     return tensor
+
+
+def compile_whole(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As one graph, whose only variable sizes are those marked `varying`."""
+    # That fusion would compile again each time that the token count passes one of its thresholds.
+    compiled = torch.compile(function, fullgraph=True, options={"triton.mix_order_reduction": False})
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        # DDP would cut the graph at its buckets, which the edges of a layer already serve.
+        with torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS, optimize_ddp=False):
+            return compiled(*args, **kwargs)
+
+    return call

@@ -48,9 +48,9 @@ class Trial:
         budget = LENGTH + 2 if policy.path.packed else LENGTH * len(items)
         try:
             with torch.set_grad_enabled(trains):
-                logps = policy(policy.passes(items[:trained], items[trained:], budget), len(items))[0]
+                logps, router_losses = policy(policy.passes(items[:trained], items[trained:], budget), len(items))
             if trains:
-                logps.sum().backward()
+                (logps + router_losses).sum().backward()
             named = policy.model.named_parameters()
             gradients = {name: _sketch(each.grad) for name, each in named if each.grad is not None}
         finally:
@@ -63,13 +63,14 @@ class Trial:
 
     def gradient_error(self, expected: "Trial") -> float:
         """The largest relative error of any kind of parameter, such as all key projections together."""
-        if self.gradients.keys() != expected.gradients.keys():
-            return np.inf
-        if not self.gradients:
+        either = self.gradients | expected.gradients
+        if not either:
             return 0.0
         kinds = defaultdict(list)
-        for name, wanted in expected.gradients.items():
-            both = torch.stack([self.gradients[name] - wanted, wanted])
+        for name, like in either.items():
+            # An expert that no token visits has no gradient.
+            found, wanted = (trial.gradients.get(name, torch.zeros_like(like)) for trial in (self, expected))
+            both = torch.stack([found - wanted, wanted])
             kinds[re.sub(r"\d+", "", name)].append(both.double().square().sum(1))
         squares = torch.stack([torch.stack(members).sum(0) for members in kinds.values()])
         errors, sizes = squares.sqrt().unbind(1)

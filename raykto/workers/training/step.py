@@ -53,12 +53,12 @@ class Step:
         loaded = ((member, load_sequences(self._job.store, self._slots[member, first:])) for member in members)
         return [item for member, sequences in loaded for item in enumerate(sequences, member * width + first)]
 
-    def _passes(self, trained: list[Item], scored: list[Item]) -> list[Pass]:
+    def _passes(self, trained: list[Item], scored: list[Item], may_differ: bool = True) -> list[Pass]:
         """Under FSDP every pass is a collective, so fillers make all workers run as many of each kind."""
         logprobs = self._policy.logprobs
         budget = self._job.fit.budget if trained and not self._packed else self._scoring_budget
         passes = logprobs.passes(trained, scored, budget)
-        if not self._policy.sharded:
+        if not (self._policy.sharded and may_differ):
             return passes
         with_gradient = [work for work in passes if work.with_gradient]
         without = passes[len(with_gradient) :]
@@ -100,11 +100,13 @@ class Step:
         results = known.new_zeros(2, self._size)
         is_trained = to_device(np.arange(self._size) % width < self._plan.trained, policy.device, torch.bool)
         for number, members in enumerate(batches):
-            mismatched = self._mismatched(with_first) if number == 0 else []
-            passes = self._passes(self._trained(members) or self._filler, mismatched)
+            has_kl_pass = number == 0 and width > self._plan.trained
+            mismatched = self._mismatched(with_first) if has_kl_pass else []
+            # A forest with gradients alone is one pass on every worker, so they need not wait to compare counts.
+            passes = self._passes(self._trained(members) or self._filler, mismatched, has_kl_pass or not self._packed)
             with policy.accumulating(more_to_come=number < count - 1):
                 output = policy.module(passes, self._size)
-                if number == 0 and width > self._plan.trained:
+                if has_kl_pass:
                     known = policy.total(known + output[0].detach().masked_fill(is_trained, 0))
                 output = output.masked_fill(~is_trained, 0)
                 loss = self._job.objective.loss(replace(scores, logps=self._shaped(known + output[0])))

@@ -10,7 +10,7 @@ def graphs(monkeypatch):
     """The graphs that torch.compile makes. They are traced forward and backward as for a GPU, then interpreted."""
     made, compile = [], torch.compile
 
-    def backend(graph, inputs):
+    def backend(graph, inputs, **options):
         made.append(graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 

@@ -9,6 +9,7 @@ from raykto.workers.model import comparison
 from raykto.workers.model.comparison import choose_path
 from raykto.workers.model.logprobs import LogProbs
 from raykto.workers.model.packed import blockwise
+from raykto.workers.model.trial import Trial
 from raykto.workers.records import Sequence
 from tests.support import plain, tiny
 from tests.support.forests import CPU
@@ -75,3 +76,15 @@ def test_running_out_of_memory_is_no_reason_for_a_slower_path(error, where, monk
 
 def test_a_kernel_whose_tiles_do_not_fit_is_a_reason():
     assert not is_out_of_memory("InductorError: No valid triton configs. OutOfMemoryError: out of resource: triton_tem")
+
+
+def test_a_gradient_that_is_missing_counts_as_zero():
+    full, unvisited = {"experts.0.w": torch.ones(3)}, {"experts.1.w": torch.zeros(3)}
+    assert Trial(np.zeros(1), full).gradient_error(Trial(np.zeros(1), full | unvisited)) == 0
+    assert Trial(np.zeros(1), unvisited).gradient_error(Trial(np.zeros(1), full)) > 0.9
+
+
+def test_a_missing_compiler_is_reported(monkeypatch):
+    monkeypatch.setattr(comparison, "compile_tokenwise", lambda function: 1 / 0)
+    logprobs, [objection] = chosen(tiny.build_model(), compiled=True)
+    assert "needs a C compiler" in objection and str(logprobs.path) == "packed"

@@ -44,8 +44,11 @@ def test_a_layer_is_one_graph_for_all_layers_and_batch_shapes(graphs, kernel, fa
 
 @pytest.mark.parametrize("family", ATTENTIONS)
 def test_flex_attention_in_layers_that_are_not_compiled(graphs, family):
-    check_against_plain(*on_path(Path("flex", True), family), seed=2, budget=1000)
-    assert graphs
+    logprobs, own = on_path(Path("flex", True), family, max_position_embeddings=2048)
+    check_against_plain(logprobs, own, seed=2, budget=1000)
+    compiled = len(graphs)
+    check_against_plain(logprobs, own, seed=3, longest=120, budget=1000)
+    assert len(graphs) == compiled > 0
 
 
 @pytest.mark.parametrize("family", ["qwen3", "mixtral", "lora"])
@@ -54,16 +57,17 @@ def test_bf16_layers_compile_whole_with_experts_or_an_adapter(graphs, family):
     model = tiny.build_model("llama" if family == "lora" else family, **sizes)
     if family == "lora":
         peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False))
-    logprobs, results = LogProbs(model, "bf16", CPU), []
+    logprobs, results = LogProbs(model, "bf16", CPU, router_weight=family == "mixtral", checkpointing=True), []
     trained, scored = random_forest(3)
     for path in (Path("blockwise", True), Path("flex", True, "compiled layers")):
         logprobs.use(path)
         logprobs.zero_grad()
-        logps = logprobs(logprobs.passes(trained, scored, 1000), len(trained + scored))[0]
-        logps.sum().backward()
-        results.append((logps.detach(), torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])))
+        output = logprobs(logprobs.passes(trained, scored, 1000), len(trained + scored))
+        output.sum().backward()
+        assert output[1].any() == (family == "mixtral")
+        results.append((*output.detach(), torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])))
     for expected, found in zip(*results, strict=True):
-        assert (found - expected).norm() < 0.1 * expected.norm()
+        assert (found - expected).norm() <= 0.1 * expected.norm()
     assert layer_graphs(graphs)
 
 
@@ -118,7 +122,9 @@ def test_flex_attentions_generated_kernel_reads_our_tiles():
 
 def _traced_only(job):
     compile = torch.compile
-    torch.compile = lambda function, **options: compile(function, **{"backend": "aot_eager"} | options)
+    torch.compile = lambda function, **options: compile(
+        function, **{"backend": "aot_eager"} | options | {"options": None}
+    )
     try:
         return local.run(job)
     finally:

@@ -49,7 +49,8 @@ def decoder_layers(model: Any) -> list[nn.Module]:
     names = model._no_split_modules or ()
 
     def outermost(module: nn.Module) -> list[nn.Module]:
-        if isinstance(module, GradientCheckpointingLayer) or type(module).__name__ in names:
+        is_named = any(kind.__name__ in names for kind in type(module).__mro__)  # FSDP derives a class of its own
+        if isinstance(module, GradientCheckpointingLayer) or is_named:
             return [module]
         return [layer for child in module.children() for layer in outermost(child)]
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from raykto.workers.model.devices import to_device, varying
+from raykto.workers.model.devices import compile_whole, to_device, varying
 from raykto.workers.model.packed.forest import Nodes
 from raykto.workers.records import Array
 
@@ -85,8 +85,11 @@ class FlexMask:
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, cap: float | None, sinks: Tensor | None
     ) -> Tensor:
-        kernel = _attend if torch.compiler.is_compiling() else _compiled()
-        return kernel(self, query, key, value, scale, cap, sinks)
+        if torch.compiler.is_compiling():
+            return _attend(self, query, key, value, scale, cap, sinks)
+        # Views of a base whose own size is not marked would be compiled again for each size.
+        inputs = (varying(each.clone(), 2) for each in (query, key, value))
+        return _compiled()(self, *inputs, scale, cap, sinks)
 
 
 def _attend(
@@ -110,4 +113,4 @@ def _attend(
 @cache
 def _compiled() -> Callable[..., Tensor]:
     """Uncompiled, FlexAttention would compute and keep the score of every pair."""
-    return torch.compile(_attend, fullgraph=True)
+    return compile_whole(_attend)

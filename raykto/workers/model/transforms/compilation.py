@@ -7,22 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
+from transformers.utils import output_capturing
 
-from raykto.workers.model.devices import varying
+from raykto.workers.model.devices import compile_whole, varying
 from raykto.workers.model.loading.weights import decoder_layers, language_model, norms_and_mlps
 from raykto.workers.model.packed.attention import Layout
 from raykto.workers.model.transforms.base import Forward, Settings, Wrappers
-
-# A layer is compiled with gradients and without, with a past and without, and for each kind of layer.
-MOST_GRAPHS = 64
 
 
 def compile_tokenwise(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, dynamic=True)
 
 
-def _call(forward: Forward, *args: Any, **kwargs: Any) -> Any:
-    return forward(*args, **kwargs)
+def _call(forward: Forward, recorded: dict[str, list[Tensor]], *args: Any, **kwargs: Any) -> Any:
+    """A router's hook can be traced only where the collector that it reads is set inside the graph."""
+    token = output_capturing._active_collector.set(recorded)
+    result = forward(*args, **kwargs)
+    output_capturing._active_collector.reset(token)
+    return result
 
 
 def _layer(compiled: Forward, layer: nn.Module, forward: Forward, *args: Any, **kwargs: Any) -> Any:
@@ -36,17 +38,18 @@ def _layer(compiled: Forward, layer: nn.Module, forward: Forward, *args: Any, **
     # The graph sees this layer's share of the past alone, or each layer would need a graph of its own.
     past = None if whole.past is None else [tuple(varying(each, 2) for each in whole.past.pop(0))]
     own = Layout(whole.masks, whole.keep, past, kept=[])
-    # DDP would cut the graph at its buckets, which a layer's edges already serve.
-    with torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS, optimize_ddp=False):
-        result = compiled(forward, *args, **kwargs | {"tree_layout": own})
+    recorded: dict[str, list[Tensor]] = {"router_logits": []}
+    result = compiled(forward, recorded, *args, **kwargs | {"tree_layout": own})
     whole.kept += own.kept
+    collector = output_capturing._active_collector.get() or {}
+    collector.get("router_logits", []).extend(recorded["router_logits"])
     return result
 
 
 def layers(model: Any, settings: Settings) -> Wrappers:
     """Each decoder layer is one graph, attention included, and like layers share it."""
     if settings.path.fusion == "compiled layers":
-        wrapper = partial(_layer, torch.compile(_call, fullgraph=True))
+        wrapper = partial(_layer, compile_whole(_call))
         yield from ((layer, wrapper) for layer in decoder_layers(model))
 
 
