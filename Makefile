@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 
-.PHONY: install demo test test-slow test-faults test-vllm test-gpu lint
+.PHONY: install demo test test-slow test-faults test-vllm test-ray test-gpu lint
 
 install: $(VENV)/.installed
 
@@ -20,7 +20,12 @@ test-faults: $(VENV)/.dev
 	FAULT_ROUNDS=3 $(BIN)/pytest -m slow -k kills_at_random
 
 test-vllm: .venv-vllm/.installed
-	.venv-vllm/bin/pytest -m vllm tests/orchestrator/test_vllm.py
+	.venv-vllm/bin/pytest -m vllm tests/orchestrator/stages/test_vllm.py
+
+test-ray: $(VENV)/.dev
+	$(BIN)/pip install -q --no-deps --upgrade --target $(VENV)/ray-$(RAY) ray==$(RAY)
+	PYTHONPATH=$(abspath $(VENV))/ray-$(RAY) $(BIN)/pytest tests/orchestrator/test_pipeline.py tests/orchestrator/stages \
+		tests/orchestrator/test_recovery.py
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/pip install -q -c $(VENV)/constraints.txt liger-kernel

@@ -1,5 +1,6 @@
 """What raykto costs besides its arithmetic, and each of its parts alone."""
 
+import copy
 import json
 import os
 import subprocess
@@ -99,27 +100,29 @@ def tracking(bench):
     """CPU seconds for all that the driver records of a run with a step a second for ten minutes."""
 
     def measure(scratch):
-        from raykto.orchestrator.data_summary import summarize
-        from raykto.orchestrator.resources import Share
-        from raykto.orchestrator.run import Run
-        from raykto.orchestrator.training_record import TrainingRecord
+        from raykto.orchestrator.cluster.placement import Share
+        from raykto.orchestrator.data.summary import summarize
+        from raykto.orchestrator.run.output import Output
+        from raykto.orchestrator.run.record import Record
+        from raykto.orchestrator.run.trial import TrialRecorder
+        from raykto.workers.training.events import Ended
+        from raykto.workers.training.session import Session
         from tests.support import local, tiny
 
         options = {"model": tiny.save_model(scratch / "model"), "eval_fraction": 0.2, "max_steps": 600}
         options |= {"data": tiny.write_rows(scratch / "data.jsonl", tiny.feedback(2000)), "batch_size": 8}
         job = local.make_job(scratch, **options)
-        events = local.run(job)
+        events = []
+        Session(job, lambda event: bool(events.append(copy.deepcopy(event)))).run()
         inputs, data = local.prepare(scratch, mlflow={"tracking_uri": f"sqlite:///{scratch}/mlflow.db"}, **options)
-        started, run = time.process_time(), Run(inputs, inputs.request, job.output / "record")
-        run.begin(data, summarize(data, inputs.request))
-        record = TrainingRecord(run, job, Share(1, 1, 0, 0), data)
-        for kind in ("started", "step", "evaluation", "finished"):
-            for number, event in enumerate(events[kind]):
-                record.add(kind, event)
-                if number % 2:  # MLflow gets a batch every two seconds
-                    run.publisher.tracker.flush()
-        record.close()
-        run.deliver()
+        started, record = time.process_time(), Record(inputs, inputs.request, Output(job.output / "record"))
+        record.begin(summarize(data, inputs.request))
+        recorder = TrialRecorder(record, job, Share(1, 1, 0, 0), data)
+        for number, event in enumerate([*events, Ended()]):
+            recorder.add(event)
+            if number % 2:  # MLflow gets a batch every two seconds
+                record.publisher.tracker.flush()
+        record.deliver()
         return {"cpu_seconds": time.process_time() - started, "share": (time.process_time() - started) / 600}
 
     show(bench, "tracking", measure)

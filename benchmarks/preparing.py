@@ -9,7 +9,7 @@ import shutil
 from benchmarks import raykto_runs, trl_runs
 from benchmarks.cases import MAX_LENGTH, MODEL, TRL_SETTINGS
 from benchmarks.costs import seconds_of, show
-from raykto.orchestrator.environments import tokenizer_environment
+from raykto.orchestrator.cluster.environments import tokenizer_environment
 
 
 def distinct_rows(bench, count):
@@ -104,9 +104,10 @@ def _write_every_format(bench, count, folder):
 
 def readers(bench):
     def measure(scratch):
-        from raykto.orchestrator.cache import Cache
-        from raykto.orchestrator.stages.reading import read_cached
-        from raykto.orchestrator.stages.sources import find_sources
+        from raykto.orchestrator.data.cache import Cache
+        from raykto.orchestrator.data.reading import Reader
+        from raykto.orchestrator.data.sources import find_sources
+        from raykto.orchestrator.stages.read import read_here
         from raykto.workers.config import Config
 
         figures = {}
@@ -115,7 +116,9 @@ def readers(bench):
             _write_every_format(bench, count, folder)
             for path in sorted(folder.iterdir()):
                 config, cache = Config(data=(str(path),)), Cache.at(f"{path}.cache")
-                seconds = seconds_of(lambda c=config, cache=cache: read_cached(find_sources(c)[0], cache, c, "labels"))
+                seconds = seconds_of(
+                    lambda c=config, cache=cache: read_here(find_sources(c)[0], Reader(c, "labels"), cache)
+                )
                 figures.setdefault(path.name, {})[count] = seconds
         return figures
 

@@ -13,6 +13,6 @@ def train(objective: str = "kto", /, **options: Any) -> dict[str, Any]:
 
     Raises UsageError for a mistake in the options or the data, and RunError where the job fails or is stopped.
     """
-    from raykto.orchestrator.api import train_in_subprocess
+    from raykto.orchestrator.cli.api import train_in_subprocess
 
     return train_in_subprocess(objective, options)

@@ -1,57 +1,9 @@
-"""What the terminal shows: plain lines that read the same in `ray job logs`, with no secrets in them."""
+"""The job's logger, and progress bars in it."""
 
 import logging
-import os
-import re
-import sys
 import time
-import warnings
-from typing import Any, TextIO
 
 log = logging.getLogger("raykto")
-
-_USERINFO = re.compile(r"(?<=://)[^\s'\"?#]*:[^\s'\"]*@(?=[\w.\[-]+)|(?<=://)[^\s'\"/]+@")
-_SECRET_NAME = r"[\w.-]*(?:token|secret|password|passwd|pwd|signature|credential|key|sig)[\w.-]*"
-_QUERY = re.compile(rf"([?&;]{_SECRET_NAME}=)[^\s&'\"]+", re.IGNORECASE)
-_SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY)(_KEY|_ID)?$")
-
-
-def redact(text: str) -> str:
-    for name, value in os.environ.items():
-        if len(value) >= 8 and _SECRET_VARIABLE.search(name):
-            text = text.replace(value, "***")
-    return _QUERY.sub(r"\1***", _USERINFO.sub("***@", text))
-
-
-def redacted(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: redacted(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [redacted(each) for each in value]
-    return redact(value) if isinstance(value, str) else value
-
-
-def printable(text: str) -> str:
-    """Users' text may hold escape sequences, which a terminal would obey."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
-
-
-class _Formatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return ("warning: " if record.levelno >= logging.WARNING else "") + printable(redact(super().format(record)))
-
-
-def set_up(verbose: bool, stream: TextIO | None = None) -> None:
-    handler = logging.StreamHandler(stream or sys.stdout)
-    handler.setFormatter(_Formatter())
-    log.handlers, log.propagate = [handler], False
-    log.setLevel(logging.INFO)
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    if not verbose:
-        warnings.simplefilter("ignore")
-        quiet = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
-        quiet |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_VERBOSITY": "error", "MLFLOW_LOGGING_LEVEL": "ERROR"}
-        os.environ.update(quiet | os.environ)
 
 
 def duration(seconds: float) -> str:

@@ -1,82 +1,60 @@
-"""The whole job: read, prepare, score the reference, train."""
+"""The whole job: read, prepare, score the reference, train. Stages return values, and `run` records them."""
 
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from contextlib import contextmanager
 
-from raykto.orchestrator import cluster
-from raykto.orchestrator.closing import push_to_hub, register_model, show_summary
-from raykto.orchestrator.data import Data
-from raykto.orchestrator.data_summary import describe, summarize
-from raykto.orchestrator.dry_run import show_plan
-from raykto.orchestrator.inputs import Inputs
-from raykto.orchestrator.job_config import Request
-from raykto.orchestrator.lifecycle import opened
+from raykto.orchestrator.cluster.connection import connected
+from raykto.orchestrator.data.summary import describe
 from raykto.orchestrator.logs import log
-from raykto.orchestrator.planning import Arrangement, arrange, read_shapes
-from raykto.orchestrator.preflight import preflight
-from raykto.orchestrator.run import Run
-from raykto.orchestrator.signals import Stop
-from raykto.orchestrator.stages.prepare import prepare
-from raykto.orchestrator.stages.reading import read_cached
+from raykto.orchestrator.planning.inputs import Inputs
+from raykto.orchestrator.planning.job_plan import JobPlan, plan_job, read_shapes
+from raykto.orchestrator.planning.preflight import preflight
+from raykto.orchestrator.reporting.result import Result
+from raykto.orchestrator.run.lifecycle import opened
+from raykto.orchestrator.run.run import Run
+from raykto.orchestrator.stages.prepare import Prepared, prepare
+from raykto.orchestrator.stages.read import read
+from raykto.orchestrator.stages.score import Scores, Scoring
 from raykto.orchestrator.stages.train import train
-from raykto.orchestrator.stored_settings import find_inputs
-from raykto.orchestrator.tracking import dashboard
-from raykto.workers.errors import ReferenceMismatch
 
 
-def run_job(request: Request) -> dict[str, Any]:
-    cluster.configure()
-    inputs, stop = find_inputs(request), Stop()
-    with opened(inputs, stop) as run:
-        if run.succeeded and not request.config.dry_run:
-            log.info("%s holds this run, finished. Nothing was trained again.", inputs.output)
-        elif planned := _run_stages(run, inputs, stop):
-            return planned
-    register_model(run)
-    push_to_hub(run)
-    show_summary(run)
-    return run.result
+def run_job(inputs: Inputs) -> Result:
+    with opened(inputs) as run:
+        if not run.top.succeeded:
+            with planned(inputs) as (prepared, plan):
+                run.begin(prepared)
+                _score_and_train(run, plan)
+    return run.top.result
 
 
-def _run_stages(run: Run, inputs: Inputs, stop: Stop) -> dict[str, Any] | None:
-    request, trials = inputs.request, run.trials or [run]
-    with run.stage("prepare"):
-        readings = [
-            read_cached(source, inputs.cache, request.config, request.objective.needs) for source in inputs.sources
-        ]
-    shapes = ThreadPoolExecutor(1).submit(read_shapes, inputs)  # while Ray starts
-    with cluster.connected(request.config.verbose):
-        shapes.result()
+@contextmanager
+def planned(inputs: Inputs) -> Iterator[tuple[Prepared, JobPlan]]:
+    """A dry run goes this far. The cluster lasts as long as the block."""
+    readings = read(inputs)
+    reading_shapes = ThreadPoolExecutor(1).submit(read_shapes, inputs)  # while Ray starts
+    with connected(inputs.request.config.verbose):
+        shapes = reading_shapes.result()
         resources = preflight(inputs)
-        with run.stage("prepare") as stage:
-            data, figures = prepare(inputs, readings, resources)
-            stage |= figures
-            rows = summarize(data, request)
-        log.info("\n".join(describe(data, rows, request)))
-        plan = arrange(inputs, shapes.result(), data, resources, [trial.request for trial in trials])
-        if request.config.dry_run:
-            return show_plan(plan, data, stage, resources, len(trials))
-        run.begin(data, rows)
-        log.info("Output: %s\nDashboard: %s", inputs.output, dashboard(request.config.mlflow))
-        _score_and_train(run, plan, data, stop)
-    return None
+        prepared = prepare(inputs, readings, resources)
+        log.info("\n".join(describe(prepared.data, prepared.rows, inputs.request)))
+        yield prepared, plan_job(inputs, shapes, prepared.data, resources)
 
 
-def _score_and_train(run: Run, plan: Arrangement, data: Data, stop: Stop) -> None:
-    """Repeats only where the policy shows an engine's scores to be wrong, and another engine is left."""
+def _score_and_train(run: Run, plan: JobPlan) -> None:
+    if plan.scoring is None:
+        return _train(run, plan, None)
+    scoring = Scoring(plan.scoring, plan.data, plan.inputs.cache, pinned=run.engine)
+    is_own_reference = plan.inputs.reference is plan.inputs.model  # then the first step checks the scores
     while True:
-        identity = ""
-        if plan.reference:
-            with run.stage("reference") as stage:
-                scored = plan.reference.score(run.engine)
-                stage |= {"cached": not scored.new_sequences, "engine": scored.engine, "scored": scored.new_sequences}
-                stage["busy_seconds"] = round(plan.reference.busy_seconds, 2)
-            data, identity = scored.data, scored.identity
-        unfinished = [trial for trial in run.trials or [run] if not trial.succeeded]
-        jobs = [(trial, plan.job(trial.request, trial.output.folder, data, identity)) for trial in unfinished]
-        try:
-            with run.stage("train"):
-                return train(jobs, data, plan.share, plan.side_by_side, stop)
-        except ReferenceMismatch as mismatch:
-            assert plan.reference
-            plan.reference.reject(scored.engine, mismatch)
+        scores = scoring.score(plan.sequences_to_score(), check_cached=not is_own_reference)
+        run.scored(scores)
+        with scoring.falling_back():
+            return _train(run, plan, scores)
+
+
+def _train(run: Run, plan: JobPlan, scores: Scores | None) -> None:
+    data = plan.data.with_reference(scores.table.summed) if scores else plan.data
+    identity = scores.identity if scores else ""
+    jobs = [plan.job(trial, data, identity, run.lock.token) for trial in run.unfinished()]
+    run.trained(train(jobs, data, plan.placement, run.stop), plan)

@@ -85,7 +85,7 @@ class Mlflow:
     tracking_uri: str | None = option(None, "Default: MLFLOW_TRACKING_URI, else a local SQLite store.", free=True)
     experiment: str = option("raykto", "Experiment name.", free=True)
     run_name: str | None = option(None, "Default: the output folder's name.", free=True)
-    log_text: bool = option(True, "false keeps prompts, answers and row ids out of MLflow.", free=True)
+    log_text: bool | None = option(None, "Send prompts, answers and row ids. Default: to SQLite only.", free=True)
     register_model: str | None = option(None, "Register the trained model under this name.", free=True)
 
 

@@ -34,6 +34,17 @@ class ReferenceMismatch(RunError):
     """Reference scores do not come from the weights that they should."""
 
 
+class LeaseLost(RunError):
+    """Another job has taken the output, whose name is the argument."""
+
+    def __str__(self) -> str:
+        return f"Another job has taken over {self.args[0]}, so this one has stopped and writes nothing more there."
+
+
+class Diverged(RunError):
+    """`NonFinite`, in words."""
+
+
 class NonFinite(RunError):
     """A step's loss or gradient is NaN or infinite. `rows` are positions in the prepared data."""
 

@@ -3,7 +3,7 @@
 import hashlib
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -44,6 +44,15 @@ class Record:
     template_args: dict[str, Any] | None = None
     transcript: bool = False  # prompt and answer were cut out of one whole
     tokens: tuple[list[int], list[int]] | None = None  # ids and labels of tokenized input
+
+
+class Reject(TypedDict):
+    """A broken row."""
+
+    line: int
+    id: str | None
+    reason: str
+    row: Any  # as it was given
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
 """Files in a local folder or behind a URI, written so that a reader never sees half of one."""
 
 import os
+import re
 import shutil
 import tempfile
 import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -15,7 +16,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import fs
 
-PARTIAL = ".partial"
+PARTIAL = re.compile(r"\.(?P<name>.+)\.[0-9a-f]{8}\.partial")  # a file or folder while it is written
 
 
 @cache
@@ -44,6 +45,20 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _config_last(folder: Path) -> list[Path]:
+    """A model cannot be loaded without its config, so half of one never looks whole."""
+    return sorted(folder.iterdir(), key=lambda path: path.name in ("config.json", "adapter_config.json"))
+
+
+def _move(source: Path, target: Path) -> None:
+    """A folder that is already there may hold the user's files too, and keeps them."""
+    if source.is_dir() and target.is_dir():
+        for path in _config_last(source):
+            _move(path, target / path.name)
+    else:
+        source.replace(target)
 
 
 @dataclass(frozen=True)
@@ -120,22 +135,19 @@ class Location:
             return
         target = Path(self.path)
         target.parent.mkdir(parents=True, exist_ok=True)
-        aside = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+        aside = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
         try:
             yield aside
             for path in (*aside.rglob("*"), aside):
                 _sync(path)
-            if aside.is_dir() and target.exists():
-                self.delete()
-            aside.replace(target)
+            _move(aside, target)
             _sync(target.parent)
         finally:
             Location(str(aside)).delete()
 
     def _upload(self, source: Path) -> None:
         if source.is_dir():
-            # A model cannot be loaded without its config, so that goes last.
-            for path in sorted(source.iterdir(), key=lambda path: path.name in ("config.json", "adapter_config.json")):
+            for path in _config_last(source):
                 (self / path.name)._upload(path)
             return
         if self.filesystem.type_name not in ("s3", "gcs"):
@@ -168,8 +180,20 @@ class Location:
             elif info.is_file:
                 self.filesystem.delete_file(self.path)
 
-    def delete_partials(self) -> None:
-        """Remove what killed writers left in this folder. No writer may be at work in it."""
+    def delete_partials(self, names: Collection[str]) -> None:
+        """Remove what killed writers of these files left in this folder. No writer may be at work in it."""
         for name in self.list():
-            if name.startswith(".") and name.endswith(PARTIAL):
+            partial = PARTIAL.fullmatch(name)
+            if partial and partial["name"] in names:
                 (self / name).delete()
+
+
+@dataclass(frozen=True)
+class LeaseToken:
+    """A lease is held for as long as its file starts with its owner."""
+
+    file: Location
+    owner: str
+
+    def is_held(self) -> bool:
+        return self.file.exists() and self.file.read().startswith(self.owner.encode())

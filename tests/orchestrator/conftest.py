@@ -1,10 +1,13 @@
+import contextlib
+import io
 import logging
 import os
 from unittest import mock
 
 import pytest
 
-from raykto.orchestrator import cli, logs
+from raykto.orchestrator.cli import commands
+from raykto.orchestrator.logs import log
 from tests.support.cluster import Cluster
 
 
@@ -15,15 +18,22 @@ def cluster():
         yield started
 
 
-@pytest.fixture
-def raykto(capsys):
+class _Terminal(io.StringIO):
+    def fileno(self):
+        return 1  # Ray registers a fault handler on it
+
+
+@pytest.fixture(scope="session")
+def raykto():
     """The command, in this process. Returns the exit status, the output, and the error message."""
 
     def call(*arguments):
-        capsys.readouterr()
-        with mock.patch.dict(os.environ):  # a job sets variables, such as a private cluster's token
-            status, message = cli.outcome(lambda: cli._dispatch(list(map(str, arguments))))
-        logs.log.handlers = [logging.NullHandler()]
-        return status, capsys.readouterr().out, message
+        with (
+            mock.patch.dict(os.environ),  # a job sets variables, such as a private cluster's token
+            contextlib.redirect_stdout(_Terminal()) as output,
+        ):
+            status, message = commands.outcome(lambda: commands._dispatch(list(map(str, arguments))))
+        log.handlers = [logging.NullHandler()]
+        return status, output.getvalue(), message
 
     return call

@@ -12,9 +12,10 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from raykto.orchestrator import job_config, models
-from raykto.orchestrator.cache import key_of
-from raykto.orchestrator.stored_settings import find_inputs
+from raykto.orchestrator.cli import options
+from raykto.orchestrator.data.cache import key_of
+from raykto.orchestrator.planning import models
+from raykto.orchestrator.run.stored_settings import find_inputs
 from raykto.workers.config import Config
 from raykto.workers.training.session import Session
 from tests.released.write import archive_of, arguments
@@ -29,7 +30,9 @@ def stored(request, tmp_path, monkeypatch):
     with tarfile.open(archive_of(request.param)) as archive:
         archive.extractall(tmp_path, filter="data")
     if models.tokenizer_libraries() != TOKENIZER_LIBRARIES[request.param]:
-        monkeypatch.setattr("raykto.orchestrator.inputs.tokenizer_libraries", TOKENIZER_LIBRARIES[request.param].copy)
+        monkeypatch.setattr(
+            "raykto.orchestrator.planning.inputs.tokenizer_libraries", TOKENIZER_LIBRARIES[request.param].copy
+        )
     return tmp_path
 
 
@@ -38,7 +41,7 @@ def read(path):
 
 
 def change_defaults(monkeypatch):
-    monkeypatch.setattr(job_config, "Config", partial(Config, batch_size=4, weight_decay=0.3, seed=1))
+    monkeypatch.setattr(options, "Config", partial(Config, batch_size=4, weight_decay=0.3, seed=1))
 
 
 def logged_losses(stored, run):
@@ -113,10 +116,10 @@ def test_a_run_in_the_default_folder_is_found_again(stored, recorded, monkeypatc
     folder = stored / f"raykto/runs/kto-{key_of(state['contents'], state['settings'])[:10]}"
     shutil.copytree(stored / "stopped", folder)
     if recorded:
-        state["defaulted"] = job_config.parse("kto", job)[0].defaulted()
+        state["defaulted"] = options.parse("kto", job)[0].defaulted()
         (folder / "run.json").write_text(json.dumps(state))
     change_defaults(monkeypatch)
-    inputs = find_inputs(job_config.parse("kto", job)[0])
+    inputs = find_inputs(options.parse("kto", job)[0])
     assert str(inputs.output) == str(folder) and inputs.request.config.batch_size == 16
-    other = find_inputs(job_config.parse("kto", [*job, "--beta", "0.5"])[0])
+    other = find_inputs(options.parse("kto", [*job, "--beta", "0.5"])[0])
     assert str(other.output) != str(folder) and other.request.config.batch_size == 4

@@ -7,6 +7,7 @@ import torch
 
 from raykto.workers.model.logprobs import LogProbs
 from raykto.workers.records import IGNORED, Sequence
+from raykto.workers.reference.scorer import Scored
 from tests.support import plain, tiny
 
 CPU = torch.device("cpu")
@@ -56,6 +57,11 @@ def on_path(path, family="llama", checkpointing=False, precision="fp32", device=
     logprobs = LogProbs(copy.deepcopy(own), precision, device, checkpointing=checkpointing)
     logprobs.use(path)
     return logprobs, own
+
+
+def summed(logprobs, items, budget):
+    sequences = [each for _, each in items]
+    return Scored(logprobs.score(sequences, budget), np.array([len(each.completion) for each in sequences])).sums()
 
 
 def check_against_plain(logprobs, own, seed, longest=20, budget=16, tolerance=1e-4):

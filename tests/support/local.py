@@ -7,14 +7,15 @@ from pathlib import Path
 
 import torch
 
-from raykto.orchestrator.inputs import Inputs
-from raykto.orchestrator.inspection import prepare_here
-from raykto.orchestrator.job_config import parse
+from raykto.orchestrator.cli.inspection import prepare_here
+from raykto.orchestrator.cli.options import parse
+from raykto.orchestrator.planning.inputs import Inputs
 from raykto.workers.model.sizing.memory import Fit
 from raykto.workers.plan import load_sequences
 from raykto.workers.prepare.tokenization import Tokenizer
 from raykto.workers.reference.scorer import ScorerSpec, load_scorer
 from raykto.workers.storage import Location
+from raykto.workers.training.events import Checkpointed, Evaluated, Started, Stepped
 from raykto.workers.training.job import Job
 from raykto.workers.training.session import Session
 
@@ -46,10 +47,12 @@ def make_job(folder, objective="kto", budget=4096, checkpointing=False, sharded=
 def run(job, stop_after=None):
     """The events of a session, by kind."""
     events = {"step": [], "evaluation": []}
+    kinds = {Stepped: "step", Evaluated: "evaluation", Checkpointed: "checkpoint", Started: "started"}
 
-    def report(kind, content):
-        events.setdefault(kind, []).append(pickle.loads(pickle.dumps(content)))
-        return kind == "step" and content["step"] == stop_after
+    def report(event):
+        event = pickle.loads(pickle.dumps(event))
+        events.setdefault(kinds.get(type(event), "finished"), []).append(getattr(event, "metrics", None) or vars(event))
+        return isinstance(event, Stepped) and event.metrics["step"] == stop_after
 
     Session(job, report).run()
     return events

@@ -1,1 +1,1 @@
-"""The stages of the pipeline. They run one after another and meet in storage."""
+"""Each stage takes values and returns a typed value. None records anything."""

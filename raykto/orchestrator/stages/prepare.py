@@ -1,142 +1,118 @@
-"""Tokenizes and truncates shards in a Ray Data actor pool. Both results are cached; a full hit starts no actor."""
+"""Reads, tokenizes and truncates in a Ray Data actor pool. Each result is cached; a full hit starts no actor."""
 
 import pickle
-import sys
-from contextlib import suppress
+import time
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-
-from raykto.orchestrator.cache import Cache, Entry, key_of
-from raykto.orchestrator.cluster import end_helpers
-from raykto.orchestrator.data import Data, assemble
-from raykto.orchestrator.environments import tokenizer_environment
-from raykto.orchestrator.inputs import Inputs
+from raykto.orchestrator.cluster.connection import end_helpers
+from raykto.orchestrator.cluster.pools import PoolFailure, map_on_cpus
+from raykto.orchestrator.data.cache import Entry
+from raykto.orchestrator.data.dataset import Data, assemble
+from raykto.orchestrator.data.reading import Reading
+from raykto.orchestrator.data.summary import RowCounts, summarize
 from raykto.orchestrator.logs import Progress, log
-from raykto.orchestrator.resources import Resources
-from raykto.orchestrator.stages.reading import Reading
-from raykto.workers.config import TruncationMode
-from raykto.workers.errors import RunError, UsageError
-from raykto.workers.prepare.conversations import find_conversations
+from raykto.orchestrator.planning.inputs import Inputs
+from raykto.orchestrator.planning.resources import Resources
+from raykto.orchestrator.stages.preparer import Done, Effort, Preparer, ReadTask
+from raykto.orchestrator.stages.read import Readings, read_here
+from raykto.workers.errors import RunError
 from raykto.workers.prepare.index import index_shard
-from raykto.workers.prepare.shortening import shortener
-from raykto.workers.prepare.tokenization import Tokenizer, TokenizerSpec, tokenize_shard
-from raykto.workers.prepare.truncation import truncate_shard
 from raykto.workers.token_store import TokenStore
 
 
-@dataclass
-class Preparer:
-    cache: Cache
-    spec: TokenizerSpec
-    tokenizer_key: str
-    max_length: int
-    mode: TruncationMode
+@dataclass(frozen=True)
+class Prepared:
+    data: Data
+    rows: RowCounts
+    cached: bool
+    shards: int
+    tokenized_shards: int
+    seconds: float
 
-    @cached_property
-    def tokenizer(self) -> Tokenizer:
-        """Only an actor, whose process ends with it, may ask for this."""
-        if not self.spec.trust_remote_code:
-            sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # transformers would import it for nothing
-        return Tokenizer(self.spec)
 
-    def tokens_key(self, shard: str) -> str:
-        return key_of(shard, self.tokenizer_key)
+class _Pool:
+    """Outlives its actors' failures, and counts what the shards took."""
 
-    def truncated_key(self, shard: str) -> str:
-        return key_of(self.tokens_key(shard), self.max_length, self.mode)
+    def __init__(self, preparer: Preparer, cpus: int) -> None:
+        self.preparer, self._cpus = preparer, cpus
+        self.efforts: Counter[Effort] = Counter()
+        self._failures_left = preparer.reader.config.max_failures
 
-    def _records(self, shard: str) -> pa.Table:
-        if not (entry := self.cache.get("records", shard)):
-            raise RunError(f"A shard vanished from {self.cache.root}. Run the same command again.")
-        return entry.table()
+    def run(self, tasks: list[Any], unit: str) -> Iterator[Done]:
+        progress, done = Progress("prepare  ", len(tasks), unit), 0
+        while done < len(tasks):
+            try:
+                for result in map_on_cpus(self.preparer, tasks[done:], min(len(tasks) - done, self._cpus)):
+                    self.efforts[result.effort] += 1
+                    done += 1
+                    progress.show(done)
+                    yield result
+            except PoolFailure as failure:
+                if not self._failures_left:
+                    raise RunError(f"Preparing failed more often than --max_failures allows. {failure}") from None
+                self._failures_left -= 1
+                log.warning("A tokenizing actor failed; going on from the finished shards.")
 
-    def conversations(self, shard: str) -> pa.Table:
-        """An actor caches these beside the tokens. Release 0.1.0 did not, so for its shards the driver does."""
-        if entry := self.cache.get("conversations", shard):
-            return entry.table()
-        table = find_conversations(self._records(shard))
-        with suppress(OSError):  # a cache may be read-only
-            self.cache.put("conversations", shard, table, {})
-        return table
 
-    def _prepare(self, shard: str) -> bool:
-        """Return whether the shard had to be tokenized."""
-        if entry := self.cache.get("tokens", self.tokens_key(shard)):
-            tokens, info = entry.table(), entry.info
+def _read_the_rest(inputs: Inputs, done: list[Reading | None], pool: _Pool) -> list[Reading]:
+    owners, tasks, readings = [], [], []
+    for at, (source, reading) in enumerate(zip(inputs.sources, done, strict=True)):
+        readings.append(reading or Reading(source.name, source.held_out))
+        if reading is None:
+            pickled = pickle.dumps(source)
+            parts = inputs.reader.parts(source)
+            tasks += [ReadTask(pickled, source.stamps, part) for part in parts]
+            owners += [at] * len(parts)
+    unseen = set()
+    for result, at in zip(pool.run(tasks, "parts"), owners, strict=True):
+        if result.reading is None:
+            unseen.add(at)
         else:
-            tokens, rejects = tokenize_shard(self._records(shard), self.tokenizer)
-            info = self.cache.put("tokens", self.tokens_key(shard), tokens, {"rejects": rejects}).info
-        self.conversations(shard)
-        shorten = shortener(lambda: (self._records(shard), self.tokenizer), self.max_length)
-        self.cache.put(
-            "truncated", self.truncated_key(shard), truncate_shard(tokens, self.max_length, self.mode, shorten), info
-        )
-        return entry is None
-
-    def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
-        try:
-            return {"tokenized": np.array([self._prepare(str(batch["item"][0]))]), "error": np.array([b""])}
-        except (UsageError, RunError) as error:  # as a value, since Ray Data would wrap it in a traceback
-            return {"tokenized": np.array([False]), "error": np.array([pickle.dumps(error)], object)}
+            readings[at].extend(result.reading)
+    for at in dict.fromkeys(owners):
+        source = inputs.sources[at]
+        if at in unseen:
+            log.info("Not every node sees %s, so the driver reads it.", source.name)
+            readings[at] = read_here(source, inputs.reader, inputs.cache)
+        else:
+            inputs.reader.remember(source, readings[at], inputs.cache)
+    return readings
 
 
-def _run_pool(settings: tuple[Any, ...], shards: list[str], actors: int) -> int:
-    """The items are only names, so no read task competes with the actors for a CPU."""
-    import ray.data
-
-    pool = ray.data.ActorPoolStrategy(size=actors, max_tasks_in_flight_per_actor=2)
-    results = ray.data.from_items(shards, override_num_blocks=len(shards)).map_batches(
-        Preparer,
-        fn_constructor_args=settings,
-        batch_size=1,
-        compute=pool,
-        num_cpus=1,
-        max_restarts=0,  # the whole pool is run again instead, on the shards still missing
-        max_task_retries=0,
-        runtime_env=tokenizer_environment(),
-    )
-    progress, tokenized = Progress("prepare  ", len(shards), "shards"), 0
-    for done, result in enumerate(results.iter_rows(), 1):
-        if result["error"]:
-            raise pickle.loads(result["error"])
-        tokenized += bool(result["tokenized"])
-        progress.show(done)
-    return tokenized
-
-
-def prepare(inputs: Inputs, readings: list[Reading], resources: Resources) -> tuple[Data, dict[str, Any]]:
-    from ray.exceptions import RayError
-
-    config, cache = inputs.request.config, inputs.cache
-    settings = cache, inputs.tokenizer, inputs.tokenizer_key, config.max_length, config.truncation_mode
-    preparer = Preparer(*settings)
-    key = preparer.truncated_key
-    shards = list(dict.fromkeys(shard for reading in readings for shard in reading.shards))
-    entries: dict[str, Entry | None] = dict(zip(shards, cache.get_many("truncated", map(key, shards)), strict=True))
-    missing, tokenized = [shard for shard, entry in entries.items() if entry is None], 0
-    cached, failures = not missing, 0
+def _truncated(shards: list[str], pool: _Pool) -> dict[str, Entry]:
+    entries: dict[str, Entry] = {}
+    cache, key, missing = pool.preparer.cache, pool.preparer.truncated_key, shards
     while missing:
-        try:
-            tokenized += _run_pool(settings, missing, min(len(missing), resources.cpus))
-        except RayError as error:
-            if (failures := failures + 1) > config.max_failures:
-                raise
-            log.warning("A tokenizing actor failed; going on from the finished shards. %s", type(error).__name__)
-        entries |= zip(missing, cache.get_many("truncated", map(key, missing)), strict=True)
-        missing = [shard for shard in missing if entries[shard] is None]
+        found = zip(missing, cache.get_many("truncated", map(key, missing)), strict=True)
+        entries |= {shard: entry for shard, entry in found if entry}
+        missing = [shard for shard in missing if shard not in entries]
+        list(pool.run(missing, "shards"))
+    return entries
+
+
+def prepare(inputs: Inputs, early: Readings, resources: Resources) -> Prepared:
+    started, request = time.monotonic(), inputs.request
+    preparer = Preparer(inputs.cache, inputs.reader, inputs.tokenizer, inputs.tokenizer_key)
+    pool = _Pool(preparer, resources.cpus)
+    readings = _read_the_rest(inputs, early.done, pool)
+    entries = _truncated(list(dict.fromkeys(shard for reading in readings for shard in reading.shards)), pool)
     end_helpers()
     files, indexes = [], []
     for source, reading in enumerate(readings):
         for shard in reading.shards:
-            entry = entries[shard]
-            assert entry
-            for reject in entry.info["rejects"]:
-                reading.reject(reject, config.skip_broken_rows)
-            files.append(entry.file)
-            indexes.append(index_shard(entry.table(), preparer.conversations(shard), source))
-    data = assemble(inputs.request, readings, indexes, TokenStore(files, list(map(len, indexes))))
-    return data, {"cached": cached, "shards": len(shards), "tokenized_shards": tokenized}
+            for reject in entries[shard].info["rejects"]:
+                reading.reject(reject, request.config.skip_broken_rows)
+            files.append(entries[shard].file)
+            indexes.append(index_shard(entries[shard].table(), preparer.conversations(shard), source))
+    data = assemble(request, readings, indexes, TokenStore(files, list(map(len, indexes))))
+    return Prepared(
+        data,
+        summarize(data, request),
+        cached=pool.efforts.keys() <= {Effort.CACHED},
+        shards=len(entries),
+        tokenized_shards=pool.efforts[Effort.TOKENIZED],
+        seconds=early.seconds + time.monotonic() - started,
+    )

@@ -44,7 +44,7 @@ def _logit_shaping(policy: LogProbs) -> tuple[float, float | None]:
         policy.model.get_output_embeddings().register_forward_hook(substitute),
         policy.model.register_forward_hook(lambda module, inputs, output: seen.append(output.logits[0, 0, :2])),
     ):
-        policy.score(trial_items(policy)[:1], 0)
+        policy.score([trial_items(policy)[0][1]], 0)
     small, huge = seen[0].tolist()
     scale = float(np.float32(small / _SMALL))
     return scale, huge if huge < scale * _HUGE / 2 else None

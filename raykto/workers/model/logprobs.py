@@ -18,7 +18,7 @@ from raykto.workers.model.router import balance_losses
 from raykto.workers.model.transforms.base import Settings
 from raykto.workers.model.transforms.compilation import compile_tokenwise
 from raykto.workers.model.transforms.stack import Stack
-from raykto.workers.records import Array
+from raykto.workers.records import Array, Sequence
 
 SCORING_BUDGET = {"cpu": 2048, "cuda": 16384}  # tokens in a pass without gradients
 
@@ -66,17 +66,17 @@ class LogProbs(nn.Module):
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bf16")
 
-    def forward(self, passes: list[Pass], slots: int) -> Tensor:
-        """[2, slots]: log-probs and router losses."""
+    def forward(self, passes: list[Pass], slots: int, per_token: bool = False) -> Tensor:
+        """[2, slots]: log-probs and router losses. `per_token`, a sequence's slot is that of its first token."""
         result = torch.zeros(2, slots, dtype=torch.float64, device=self.device)
         with self.autocast(), keeping_recipes() if self.path.fusion == "cpu kernels" else nullcontext():
             for work in passes:
                 with nullcontext() if work.with_gradient else torch.no_grad():
-                    share = self._run(work, slots)
+                    share = self._run(work, slots, per_token)
                 result = result + share
         return result
 
-    def _run(self, work: Pass, slots: int) -> Tensor:
+    def _run(self, work: Pass, slots: int, per_token: bool) -> Tensor:
         balancing = bool(self.router_weight) and torch.is_grad_enabled()
         inputs: dict[str, Any] = {"input_ids": work.ids, "use_cache": False}
         if work.layout:
@@ -94,7 +94,8 @@ class LogProbs(nn.Module):
         if balancing:
             owners, losses = balance_losses(output.router_logits, work, self.model.config)
             balance = balance.index_add(0, owners, losses.double())
-        return torch.stack([sums.index_add(0, work.slots, logps.where(work.has_gradient, logps.detach())), balance])
+        owners = work.slots + work.places if per_token else work.slots
+        return torch.stack([sums.index_add(0, owners, logps.where(work.has_gradient, logps.detach())), balance])
 
     def _predict(self, inputs: dict[str, Any], work: Pass) -> tuple[Any, Tensor]:
         """The model's output, and the log-prob of each of the pass's targets."""
@@ -114,10 +115,11 @@ class LogProbs(nn.Module):
         return output, self.head(taken[0].flatten(0, 1)[work.rows], linear, work.targets)
 
     @torch.no_grad()
-    def score(self, items: list[Item], budget: int) -> Array:
-        """Log-probs of sequences numbered from 0."""
-        sums = [self([work], len(items))[0] for work in self.passes([], items, budget)]
-        return torch.stack(sums).sum(0).cpu().numpy() if sums else np.empty(0)
+    def score(self, sequences: list[Sequence], budget: int) -> Array:
+        """The log-prob of every completion token in turn; 0 where one is not scored."""
+        starts = np.cumsum([0, *(len(sequence.completion) for sequence in sequences)]).tolist()
+        passes = self.passes([], list(zip(starts, sequences, strict=False)), budget)
+        return self(passes, starts[-1], per_token=True)[0].cpu().numpy()
 
     @torch.no_grad()
     def generate(self, prompt: Array, tokens: int, stop: list[int]) -> list[int]:

@@ -26,11 +26,13 @@ class Member(NamedTuple):
 
 
 def _predictions(member: Member, tokens: int) -> Array:
-    """[4, scored tokens that this pass predicts]: row, target, slot, and whether it has a gradient."""
+    """[5, scored tokens that this pass predicts]: row, target, place in the completion, slot, has a gradient."""
     rows = member.rows[len(member.sequence.prompt) - 1 :]
     targets = member.sequence.targets
     here = (rows >= 0) & (rows < tokens) & (targets != IGNORED)
-    return np.stack(np.broadcast_arrays(rows[here], targets[here], member.slot, member.with_gradient))
+    return np.stack(
+        np.broadcast_arrays(rows[here], targets[here], np.flatnonzero(here), member.slot, member.with_gradient)
+    )
 
 
 class Pass:
@@ -41,8 +43,8 @@ class Pass:
         self.with_gradient = any(member.with_gradient for member in members)
         self.ids = to_device(ids, device)
         self.positions = to_device(positions, device)
-        predictions = [np.empty((4, 0), np.int64), *(_predictions(member, ids.size) for member in members)]
-        rows, targets, slots, with_gradient = np.concatenate(predictions, axis=1)
+        predictions = [np.empty((5, 0), np.int64), *(_predictions(member, ids.size) for member in members)]
+        rows, targets, places, slots, with_gradient = np.concatenate(predictions, axis=1)
         # The head sees a prediction once, however many sequences make it. Two spare ones keep its input from
         # having size 0 or 1, for which compiled code would be compiled again.
         distinct, uses = np.unique(np.r_[rows << 32 | targets, 0, 1], return_inverse=True)
@@ -51,6 +53,7 @@ class Pass:
         self.distinct_rows = to_device(np.unique(distinct >> 32), device)
         self.uses = to_device(uses[:-2], device)
         self.slots = to_device(slots, device)
+        self.places = to_device(places, device)
         self.has_gradient = to_device(with_gradient, device, torch.bool)
 
 

@@ -20,6 +20,7 @@ from raykto.workers.records import (
     Form,
     Message,
     Record,
+    Reject,
     Sequence,
     shared_length,
     token_column,
@@ -206,14 +207,14 @@ def sequence_columns(sequences: list[Sequence]) -> dict[str, pa.Array]:
     }
 
 
-def tokenize_shard(shard: pa.Table, tokenizer: Tokenizer) -> tuple[pa.Table, list[dict[str, Any]]]:
+def tokenize_shard(shard: pa.Table, tokenizer: Tokenizer) -> tuple[pa.Table, list[Reject]]:
     """Turn a RECORDS shard into a TOKENIZED one, and list the records that the tokenizer refused."""
     records, origins = read_records(shard), shard.drop_columns("record")
     positions, kinds, answers, broken = [], [], [], []
     for at, (record, result) in enumerate(zip(records, tokenizer.tokenize(records), strict=True)):
         if isinstance(result, BrokenRow):
             origin = origins.drop_columns("group").slice(at, 1).to_pylist()[0]
-            broken.append({**origin, "reason": str(result), "row": vars(record)})
+            broken.append(Reject(line=origin["line"], id=origin["id"], reason=str(result), row=vars(record)))
             continue
         positions += [at] * len(result)
         kinds += [kind for kind, _ in record.answers]

@@ -1,7 +1,8 @@
 """The interface of a scoring engine, and how closely two sets of scores must agree."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal
 
 import numpy as np
 
@@ -23,9 +24,27 @@ class ScorerSpec:
     compile: bool | None = None
 
 
-class Scorer(Protocol):
+class Scorer(ABC):
+    @abstractmethod
+    def token_logps(self, sequences: list[Sequence]) -> Array:
+        """The log-prob of every completion token in turn; 0 where one is not scored."""
+
     def score(self, sequences: list[Sequence]) -> Array:
         """The summed log-prob of each completion."""
+        return Scored(self.token_logps(sequences), np.array([len(each.completion) for each in sequences])).sums()
+
+
+@dataclass(frozen=True)
+class Scored:
+    logps: Array  # of every completion token in turn
+    lengths: Array
+    seconds: float = 0.0
+
+    def token_logps(self) -> list[Array]:
+        return np.split(self.logps, np.cumsum(self.lengths)[:-1])
+
+    def sums(self) -> Array:
+        return np.add.reduceat(self.logps, np.cumsum(self.lengths) - self.lengths, dtype=np.float64)
 
 
 def load_scorer(spec: ScorerSpec) -> Scorer:

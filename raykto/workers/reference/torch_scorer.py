@@ -9,10 +9,10 @@ from raykto.workers.model.loading.adapters import trained_adapter
 from raykto.workers.model.loading.weights import keep_residual_in_fp32, load_weights
 from raykto.workers.model.logprobs import SCORING_BUDGET, LogProbs
 from raykto.workers.records import Array, Sequence
-from raykto.workers.reference.scorer import ScorerSpec
+from raykto.workers.reference.scorer import Scorer, ScorerSpec
 
 
-class TorchScorer:
+class TorchScorer(Scorer):
     def __init__(self, spec: ScorerSpec) -> None:
         devices.set_up(spec.threads)
         device = torch.device("cuda" if spec.gpus else "cpu")
@@ -25,5 +25,5 @@ class TorchScorer:
         self.logprobs = LogProbs(model.requires_grad_(False), spec.precision, device)
         choose_path(self.logprobs, spec.max_length, spec.unshared, spec.compile)
 
-    def score(self, sequences: list[Sequence]) -> Array:
-        return self.logprobs.score(list(enumerate(sequences)), SCORING_BUDGET[self.logprobs.device.type])
+    def token_logps(self, sequences: list[Sequence]) -> Array:
+        return self.logprobs.score(sequences, SCORING_BUDGET[self.logprobs.device.type])

@@ -10,12 +10,12 @@ from packaging.version import Version
 from raykto.workers.errors import ReferenceMismatch
 from raykto.workers.model.loading.config import load_config, sees_images
 from raykto.workers.records import IGNORED, Array, Sequence
-from raykto.workers.reference.scorer import ScorerSpec
+from raykto.workers.reference.scorer import Scorer, ScorerSpec
 
 BATCH_TOKENS = 16384
 
 
-def summed(sequence: Sequence, output: Any, logps: Array | None) -> float:
+def checked(sequence: Sequence, output: Any, logps: Array | None) -> Array:
     """vLLM has returned wrong prompt scores silently, so each result's ids, length and sign are checked."""
     # A cached position is not computed, and its score has come back as whatever the buffer held.
     if output.num_cached_tokens is None or output.num_cached_tokens >= len(sequence.prompt):
@@ -28,7 +28,7 @@ def summed(sequence: Sequence, output: Any, logps: Array | None) -> float:
         raise ReferenceMismatch("vLLM returned scores for other tokens than it was given.")
     if not (np.isfinite(logps) & (logps <= 1e-4)).all():
         raise ReferenceMismatch("vLLM returned a log-prob that is positive or not finite.")
-    return float(logps[sequence.targets != IGNORED].sum(dtype=np.float64))
+    return np.where(sequence.targets != IGNORED, logps[:, 0], 0)
 
 
 def _picked(sequence: Sequence, output: Any) -> Array:
@@ -44,7 +44,7 @@ def _merged(spec: ScorerSpec, folder: str) -> str:
     return folder
 
 
-class VllmScorer:
+class VllmScorer(Scorer):
     """No memory is set aside for logits: vLLM makes them for 1,024 scored tokens at a time, and no log-softmax."""
 
     def __init__(self, spec: ScorerSpec) -> None:
@@ -90,9 +90,9 @@ class VllmScorer:
         prompts = [{"prompt_token_ids": sequence.tokens.tolist()} for sequence in sequences]
         return self._engine.generate(prompts, list(map(self._request, sequences)), use_tqdm=False)
 
-    def score(self, sequences: list[Sequence]) -> Array:
-        sums = []
+    def token_logps(self, sequences: list[Sequence]) -> Array:
+        results = []
         for sequence, output in zip(sequences, self.outputs(sequences), strict=True):
             logps = output.prompt_token_id_logprobs if self._skips_prompt else _picked(sequence, output)
-            sums.append(summed(sequence, output, logps))
-        return np.array(sums)
+            results.append(checked(sequence, output, logps))
+        return np.concatenate(results)

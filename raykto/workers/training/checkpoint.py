@@ -1,9 +1,11 @@
 """Checkpoints: trainable weights and AdamW's state, as each worker holds them, and a manifest written last.
 
-A tensor is stored as slices of its first dimension, so any number of workers can read it back.
+A tensor is stored as slices of its first dimension, so any number of workers can read it back. The last step's
+checkpoint has weights alone.
 """
 
 import json
+import re
 import tempfile
 from collections import defaultdict
 from typing import Any
@@ -16,9 +18,9 @@ from torch import Tensor
 from raykto.workers.errors import UsageError
 from raykto.workers.storage import Location, checksum
 from raykto.workers.training.policy import Policy
+from raykto.workers.training.saved import MANIFEST, checkpoint_folder
 
 FORMAT = 1
-MANIFEST = "checkpoint.json"
 FILE_BYTES = 2 << 30
 
 
@@ -31,14 +33,14 @@ def _local(tensor: Any) -> tuple[Tensor, int]:
 
 
 class Checkpoints:
-    def __init__(self, folder: Location, policy: Policy, optimizer: torch.optim.Optimizer) -> None:
-        self._folder, self._policy, self._optimizer = folder, policy, optimizer
+    def __init__(self, output: Location, policy: Policy, optimizer: torch.optim.Optimizer) -> None:
+        self._output, self._policy, self._optimizer = output, policy, optimizer
 
     def _at(self, step: int) -> Location:
-        return self._folder / f"step-{step:08d}"
+        return checkpoint_folder(self._output, step)
 
     def _steps(self) -> list[int]:
-        return sorted(int(name[5:]) for name in self._folder.list() if name.startswith("step-") and name[5:].isdigit())
+        return [int(name[5:]) for name in (self._output / "checkpoints").list() if re.fullmatch(r"step-\d{8}", name)]
 
     def _tensors(self) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}

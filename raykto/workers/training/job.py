@@ -9,7 +9,7 @@ from raykto.workers.objectives.base import Objective
 from raykto.workers.plan import Plan
 from raykto.workers.prepare.tokenization import TokenizerSpec
 from raykto.workers.records import Array
-from raykto.workers.storage import Location
+from raykto.workers.storage import LeaseToken, Location
 from raykto.workers.token_store import TokenStore
 
 
@@ -29,6 +29,7 @@ class Job:
     sample_prompts: tuple[Array, ...] = ()
     threads: int = 1
     gpu: bool = False
+    lease: LeaseToken | None = None  # None where the lock on the output cannot be lost
     ran_out_of_memory: bool = False  # so `fit` has been shrunk, and overrules a checkpoint's
 
     @property

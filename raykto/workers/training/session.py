@@ -4,23 +4,24 @@ import resource
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
 
-from raykto.workers.errors import UsageError
+from raykto.workers.errors import LeaseLost, UsageError
 from raykto.workers.model.sizing.memory import GB
 from raykto.workers.training.batches import Batches
 from raykto.workers.training.checkpoint import Checkpoints
 from raykto.workers.training.evaluation import evaluate
+from raykto.workers.training.events import Checkpointed, Evaluated, Event, Finished, Sample, Started, Stepped
 from raykto.workers.training.export import export
 from raykto.workers.training.job import Job
 from raykto.workers.training.loop import make_optimizer, train
 from raykto.workers.training.merit import best_evaluation
 from raykto.workers.training.metrics import Metrics
 from raykto.workers.training.policy import Policy
+from raykto.workers.training.saved import is_saved
 
-Report = Callable[[str, dict[str, Any]], bool]
+Report = Callable[[Event], bool]
 """Takes an event from the first worker, and answers whether the run has been asked to stop."""
 
 
@@ -40,11 +41,12 @@ class Progress:
 class Session:
     def __init__(self, job: Job, report: Report) -> None:
         self.job, self.policy = job, Policy(job)
-        self._report = report if self.policy.rank == 0 else lambda kind, content: False
+        self._report = report if self.policy.rank == 0 else lambda event: False
         self._optimizer, self._tokenizer = make_optimizer(self.policy, job), job.tokenizer.load()
-        self._checkpoints = Checkpoints(job.output / "checkpoints", self.policy, self._optimizer)
+        self._checkpoints = Checkpoints(job.output, self.policy, self._optimizer)
         self._total = Batches(len(job.train), job.config).steps
         self._progress = self._resume()
+        self._resumed_from = len(self._progress.steps)
         self._saved_at = time.monotonic()
 
     def _resume(self) -> Progress:
@@ -63,9 +65,9 @@ class Session:
             self.job = replace(job, fit=replace(job.fit, budget=progress.budget))
         progress.workers, progress.budget = self.policy.workers, self.job.fit.budget
         seconds = time.perf_counter() - started
-        history = {"steps": progress.steps, "evaluations": progress.evaluations, "has_new_batches": has_new_batches}
-        path = {"path": str(self.policy.logprobs.path), "passed_over": self.policy.passed_over}
-        self._report("started", history | path | {"budget": progress.budget, "seconds": seconds})
+        path, passed_over = str(self.policy.logprobs.path), self.policy.passed_over
+        fit = replace(self.job.fit, sharded=self.policy.sharded)
+        self._report(Started(progress.steps, progress.evaluations, has_new_batches, path, passed_over, fit, seconds))
         return progress
 
     def run(self) -> None:
@@ -75,10 +77,11 @@ class Session:
             progress.answers_before = self._answer_samples()
         usual = -(-self._total // 20) if config.early_stopping else max(10, -(-self._total // 4))
         eval_every = config.eval_every or usual
-        for metrics in () if self._stalled() else train(self.policy, self._optimizer, job, len(progress.steps)):
+        is_trained = self._stalled() or (progress.steps and not self._optimizer.state)  # the last checkpoint has none
+        for metrics in () if is_trained else train(self.policy, self._optimizer, job, len(progress.steps)):
             step = int(metrics["step"])
             progress.steps.append(metrics | {"memory_gb": self._peak_memory() / GB})
-            asked = self._report("step", progress.steps[-1])
+            asked = self._report(Stepped(progress.steps[-1]))
             overdue = time.monotonic() - self._saved_at > 60 * config.checkpoint_minutes
             stopping, overdue = map(bool, self.policy.largest(asked, overdue))
             if step % eval_every == 0:
@@ -105,14 +108,21 @@ class Session:
         if self.job.held_out:
             metrics, self._progress.rewards = evaluate(self.policy, self.job, self.job.held_out, step)
             self._progress.evaluations.append(metrics)
-            self._report("evaluation", metrics)
+            self._report(Evaluated(metrics))
+
+    def _require_lease(self) -> None:
+        """Workers go on while their driver is paused or cut off, and must not write over its successor's files."""
+        lease = self.job.lease
+        if lease and not all(self.policy.gathered(self.policy.rank > 0 or lease.is_held())):
+            raise LeaseLost(str(self.job.output))
 
     def _checkpoint(self, step: int) -> None:
+        self._require_lease()
         started = time.monotonic()
         self._checkpoints.save(step, vars(self._progress))
         self._checkpoints.prune(step, self.job.config.keep_checkpoints, self._best())
         self._saved_at = time.monotonic()
-        self._report("checkpoint", {"step": step, "seconds": self._saved_at - started})
+        self._report(Checkpointed(step, self._saved_at - started))
 
     def _answer_samples(self) -> list[str]:
         ends = self.policy.logprobs.model.generation_config.eos_token_id
@@ -125,19 +135,29 @@ class Session:
             )
         return answers
 
+    def _export(self, name: str) -> None:
+        """A model that an earlier attempt saved from these same weights stays as it is."""
+        folder = self.job.output / name
+        has_trained = len(self._progress.steps) > self._resumed_from
+        if has_trained or not self.policy.gathered(is_saved(folder))[0]:
+            self._require_lease()
+            export(self.policy, self.job, folder, self._tokenizer)
+
     def _finish(self) -> None:
         job, progress, best = self.job, self._progress, self._best()
+        last = len(progress.steps)
+        if last > self._resumed_from:  # so that an export that fails, or is deleted, costs no training
+            self._optimizer.state.clear()
+            self._checkpoint(last)
         prompts = [self._tokenizer.decode(prompt, skip_special_tokens=True) for prompt in job.sample_prompts]
         rows = zip(job.config.sample_prompts or prompts, progress.answers_before, self._answer_samples(), strict=True)
-        samples = [dict(zip(("prompt", "before", "after"), row, strict=True)) for row in rows]
-        export(self.policy, job, job.output / "model", self._tokenizer)
-        manifest = self._checkpoints.whole(best) if best and best != len(progress.steps) else None
+        samples = [Sample(prompt=prompt, before=before, after=after) for prompt, before, after in rows]
+        self._export("model")
+        manifest = self._checkpoints.whole(best) if best and best != last else None
         if best and manifest:
             self._checkpoints.restore(best, manifest)
-            export(self.policy, job, job.output / "best_model", self._tokenizer)
-        self._report(
-            "finished", {"samples": samples, "rewards": progress.rewards, "best_model_step": manifest and best}
-        )
+            self._export("best_model")
+        self._report(Finished(samples, progress.rewards, best if manifest else None))
 
     def _peak_memory(self) -> int:
         if self.job.gpu:

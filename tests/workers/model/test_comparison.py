@@ -38,7 +38,7 @@ def test_a_head_that_cannot_be_imitated_is_left_to_the_model():
     assert str(logprobs.path) == "packed, the model's own head"
     sequence = Sequence(np.arange(5, 12, dtype=np.int32), np.arange(20, 29, dtype=np.int32))
     expected = plain.logp(own, sequence.prompt, sequence.completion).item()
-    assert logprobs.score([(0, sequence)], 100)[0] == pytest.approx(expected, abs=1e-4)
+    assert logprobs.score([sequence], 100).sum() == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize(("precision", "factor"), [("fp32", 0.98), ("bf16", 0)])

@@ -12,7 +12,7 @@ from raykto.workers.model.comparison import choose_path
 from raykto.workers.model.logprobs import LogProbs
 from raykto.workers.model.path import Path
 from tests.support import local, plain, tiny
-from tests.support.forests import ATTENTIONS, CPU, check_against_plain, on_path, random_forest
+from tests.support.forests import ATTENTIONS, CPU, check_against_plain, on_path, random_forest, summed
 
 LAYERS = 4
 
@@ -117,14 +117,12 @@ def test_flex_attentions_generated_kernel_reads_our_tiles():
     logprobs, own = on_path(Path("flex", True), "mistral", sliding_window=200, max_position_embeddings=2048)
     items = sum(random_forest(1, longest=220), [])
     expected = [plain.logp(own, each.prompt, each.completion, each.labels).item() for _, each in items]
-    np.testing.assert_allclose(logprobs.score(items, 10_000), expected, rtol=1e-5, atol=1e-4)
+    np.testing.assert_allclose(summed(logprobs, items, 10_000), expected, rtol=1e-5, atol=1e-4)
 
 
 def _traced_only(job):
     compile = torch.compile
-    torch.compile = lambda function, **options: compile(
-        function, **{"backend": "aot_eager"} | options | {"options": None}
-    )
+    torch.compile = lambda function, options=None, **how: compile(function, **{"backend": "aot_eager"} | how)
     try:
         return local.run(job)
     finally:

@@ -12,7 +12,7 @@ from raykto.workers.model.packed import blockwise
 from raykto.workers.model.path import Path
 from raykto.workers.records import Sequence
 from tests.support import plain, tiny
-from tests.support.forests import ATTENTIONS, CPU, check_against_plain, on_path, random_forest
+from tests.support.forests import ATTENTIONS, CPU, check_against_plain, on_path, random_forest, summed
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -32,7 +32,7 @@ def test_scoring_alone_hands_keys_from_pass_to_pass(seed):
     items = sum(random_forest(seed), [])
     expected = [plain.logp(own, each.prompt, each.completion, each.labels).item() for _, each in items]
     for budget in (1, 9, 1000):
-        np.testing.assert_allclose(logprobs.score(items, budget), expected, atol=1e-4)
+        np.testing.assert_allclose(summed(logprobs, items, budget), expected, atol=1e-4)
 
 
 def test_the_check_fails_where_branches_see_each_other(monkeypatch):

@@ -18,7 +18,7 @@ from raykto.workers.model.devices import to_device, varying
 from raykto.workers.model.packed.forest import Nodes
 from raykto.workers.records import Array
 
-QUERIES = 256  # in one block
+QUERIES = 192  # in one block
 BLOCK_COST = 4096  # of one more block, in pairs of a query and a key
 KEY_COST = 16  # of gathering one more key, likewise
 # Attention weights per key head, below which one batched call beats a call per head. oneDNN has no batched call.
@@ -131,7 +131,7 @@ def _weights(
         if sinks is not None:
             column = sinks.float().view(heads, 1, group, 1)[some].expand(-1, count, -1, -1)
             logits = torch.cat([logits, column], dim=-1)
-        yield some, logits.flatten(1, 2).softmax(-1), slope
+        yield some, torch.softmax(logits, -1, out=logits).flatten(1, 2), slope
 
 
 @torch.library.custom_op("raykto::blockwise_attention", mutates_args=())
@@ -180,7 +180,7 @@ def _attend_backward(
             for_weights = _times(for_output, values[some]).float()
             if sinks is not None:
                 for_weights = torch.nn.functional.pad(for_weights, (0, 1))
-            for_logits = torch.ops.aten._softmax_backward_data(for_weights, weights, -1, weights.dtype)
+            for_logits = torch._softmax_backward_data(for_weights, weights, -1, weights.dtype, grad_input=for_weights)
             if sinks is not None:
                 for_sinks.view(heads, group)[some] += for_logits[..., -1].unflatten(1, (-1, group)).sum(1)
             if slope is not None:

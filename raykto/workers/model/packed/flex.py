@@ -87,8 +87,7 @@ class FlexMask:
     ) -> Tensor:
         if torch.compiler.is_compiling():
             return _attend(self, query, key, value, scale, cap, sinks)
-        # Views of a base whose own size is not marked would be compiled again for each size.
-        inputs = (varying(each.clone(), 2) for each in (query, key, value))
+        inputs = (varying(each, 2) for each in (query, key, value))
         return _compiled()(self, *inputs, scale, cap, sinks)
 
 

@@ -19,6 +19,11 @@ class Fit:
     checkpointing: bool
     sharded: bool
 
+    def __str__(self) -> str:
+        notes = {f"micro-batches of {self.budget:,} tokens": True, "FSDP2": self.sharded}
+        notes["activation checkpointing"] = self.checkpointing
+        return ", ".join(note for note, holds in notes.items() if holds)
+
     def smaller(self, longest: int, may_shard: bool) -> "Fit | None":
         """The next thing to try after running out of memory."""
         if self.budget > longest:

@@ -1,6 +1,7 @@
 """torch.compile, with the token count as a variable: no batch shape compiles anything again."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -19,12 +20,20 @@ def compile_tokenwise(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, dynamic=True)
 
 
-def _call(forward: Forward, recorded: dict[str, list[Tensor]], *args: Any, **kwargs: Any) -> Any:
-    """A router's hook can be traced only where the collector that it reads is set inside the graph."""
-    token = output_capturing._active_collector.set(recorded)
-    result = forward(*args, **kwargs)
-    output_capturing._active_collector.reset(token)
-    return result
+def _call(forward: Forward, *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs)
+
+
+@contextmanager
+def _traceable_router_hooks() -> Iterator[None]:
+    """transformers' hooks read a context variable, which no graph can, unless told that the whole model is compiled."""
+    collector, of_this_layer = output_capturing._active_collector, list[Tensor]()
+    collector.compiling, collector.global_var = True, {"router_logits": of_this_layer}
+    try:
+        yield
+    finally:
+        collector.compiling, collector.global_var = False, None
+    (collector.get() or {}).get("router_logits", []).extend(of_this_layer)
 
 
 def _layer(compiled: Forward, layer: nn.Module, forward: Forward, *args: Any, **kwargs: Any) -> Any:
@@ -38,11 +47,9 @@ def _layer(compiled: Forward, layer: nn.Module, forward: Forward, *args: Any, **
     # The graph sees this layer's share of the past alone, or each layer would need a graph of its own.
     past = None if whole.past is None else [tuple(varying(each, 2) for each in whole.past.pop(0))]
     own = Layout(whole.masks, whole.keep, past, kept=[])
-    recorded: dict[str, list[Tensor]] = {"router_logits": []}
-    result = compiled(forward, recorded, *args, **kwargs | {"tree_layout": own})
+    with _traceable_router_hooks():
+        result = compiled(forward, *args, **kwargs | {"tree_layout": own})
     whole.kept += own.kept
-    collector = output_capturing._active_collector.get() or {}
-    collector.get("router_logits", []).extend(recorded["router_logits"])
     return result
 
 

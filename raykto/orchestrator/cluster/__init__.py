@@ -1,0 +1,1 @@
+"""All that imports Ray. Its private parts serve the private cluster alone."""

@@ -1,0 +1,1 @@
+"""Sources, readers, the cache, the split and summaries."""

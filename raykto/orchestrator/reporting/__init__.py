@@ -1,0 +1,1 @@
+"""MLflow, lineage, health, the report and publishing."""

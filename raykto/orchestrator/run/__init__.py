@@ -1,0 +1,1 @@
+"""The output folder, its lock, signals, and the records that the pipeline keeps."""
