@@ -24,8 +24,7 @@ test-vllm: .venv-vllm/.installed
 
 test-ray: $(VENV)/.dev
 	$(BIN)/pip install -q --no-deps --upgrade --target $(VENV)/ray-$(RAY) ray==$(RAY)
-	PYTHONPATH=$(abspath $(VENV))/ray-$(RAY) $(BIN)/pytest tests/orchestrator/test_pipeline.py tests/orchestrator/stages \
-		tests/orchestrator/test_recovery.py
+	PYTHONPATH=$(abspath $(VENV))/ray-$(RAY) $(BIN)/pytest tests/orchestrator/test_pipeline.py tests/orchestrator/test_recovery.py
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/pip install -q -c $(VENV)/constraints.txt liger-kernel

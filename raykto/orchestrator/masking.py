@@ -4,8 +4,10 @@ import os
 import re
 from typing import Any
 
-# A password may hold any character but white space. The bounds keep the time linear in text that is all URIs.
-_USERINFO = re.compile(r"(?<=://)[^\s?#:]{0,512}:\S{0,512}@(?=[\w.\[-])|(?<=://)[^\s/]{1,512}@")
+_URI = re.compile(r"://\S+")
+_HOST = re.compile(r"@(?=[\w.\[-])")
+_USER_AND_COLON = re.compile(r"://(?=[^?#:]*:)")
+_TOKEN_AS_USER = re.compile(r"(?<=://)[^/]+@")
 _SECRET_NAME = r"[\w.-]{0,64}(?:token|secret|password|passwd|pwd|signature|credential|key|sig)[\w.-]{0,64}"
 _QUERY = re.compile(rf"([?&;]{_SECRET_NAME}=)[^\s&]*[^\s&'\"]", re.IGNORECASE)
 _SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY)(_KEY|_ID)?$")
@@ -13,6 +15,15 @@ _SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY)(
 
 def _secret_values() -> list[str]:
     return [value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name) and len(value) >= 8]
+
+
+def _without_credentials(uri: re.Match[str]) -> str:
+    """A password may be of any length, and hold any character but white space: it runs to the last host."""
+    text = uri[0]
+    host = max((mark.start() for mark in _HOST.finditer(text)), default=0)
+    if user := _USER_AND_COLON.search(text, 0, host):
+        text = f"{text[: user.end()]}***{text[host:]}"
+    return _TOKEN_AS_USER.sub("***@", text)
 
 
 def _masked(value: Any, secrets: list[str]) -> Any:
@@ -24,7 +35,7 @@ def _masked(value: Any, secrets: list[str]) -> Any:
         return value
     for secret in secrets:
         value = value.replace(secret, "***")
-    return _QUERY.sub(r"\1***", _USERINFO.sub("***@", value))
+    return _QUERY.sub(r"\1***", _URI.sub(_without_credentials, value))
 
 
 def masked(value: Any) -> Any:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 
 from raykto.orchestrator.cluster.connection import connected
 from raykto.orchestrator.data.summary import describe
@@ -25,6 +27,10 @@ def run_job(inputs: Inputs) -> Result:
             with planned(inputs) as (prepared, plan):
                 run.begin(prepared)
                 _score_and_train(run, plan)
+        if lost := run.to_save_again():
+            with planned(inputs) as (_, plan):
+                job = replace(plan.job(lost[0], plan.data, "", run.lock.token), only_saves=lost[1])
+                run.saved_again(train([job], plan.data, plan.placement, run.stop))
     return run.top.result
 
 
@@ -46,15 +52,14 @@ def _score_and_train(run: Run, plan: JobPlan) -> None:
         return _train(run, plan, None)
     scoring = Scoring(plan.scoring, plan.data, plan.inputs.cache, pinned=run.engine)
     is_own_reference = plan.inputs.reference is plan.inputs.model  # then the first step checks the scores
-    while True:
-        scores = scoring.score(plan.sequences_to_score(), check_cached=not is_own_reference)
-        run.scored(scores)
-        with scoring.falling_back():
-            return _train(run, plan, scores)
+    with_scores = partial(_train, run, plan)
+    return scoring.score_for(with_scores, plan.sequences_to_score(), check_cached=not is_own_reference)
 
 
 def _train(run: Run, plan: JobPlan, scores: Scores | None) -> None:
-    data = plan.data.with_reference(scores.table.summed) if scores else plan.data
-    identity = scores.identity if scores else ""
+    data, identity = plan.data, ""
+    if scores:
+        run.scored(scores)
+        data, identity = data.with_reference(scores.table.summed), scores.identity
     jobs = [plan.job(trial, data, identity, run.lock.token) for trial in run.unfinished()]
     run.trained(train(jobs, data, plan.placement, run.stop), plan)

@@ -9,6 +9,11 @@ _OUT_OF_MEMORY = re.compile(
 )
 
 
+def excerpt(text: str, length: int) -> str:
+    """The start of a text, for a message. A URI is not cut in two, since half a password could no longer be masked."""
+    return text if len(text) <= length else re.sub(r"(?<=://)\S*$", "", text[:length])
+
+
 def is_out_of_memory(description: str) -> bool:
     """By an error's type and message as text, since compilers and Ray wrap errors in their own."""
     return bool(_OUT_OF_MEMORY.search(description))

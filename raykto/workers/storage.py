@@ -16,6 +16,8 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import fs
 
+from raykto.workers.errors import LeaseLost
+
 PARTIAL = re.compile(r"\.(?P<name>.+)\.[0-9a-f]{8}\.partial")  # a file or folder while it is written
 
 
@@ -197,3 +199,7 @@ class LeaseToken:
 
     def is_held(self) -> bool:
         return self.file.exists() and self.file.read().startswith(self.owner.encode())
+
+    def require(self) -> None:
+        if not self.is_held():
+            raise LeaseLost(str(replace(self.file, relative=self.file.relative.rpartition("/")[0])))

@@ -1,6 +1,7 @@
 import pytest
 
 from raykto.orchestrator.masking import masked
+from raykto.workers.errors import excerpt
 
 
 @pytest.mark.parametrize(
@@ -15,6 +16,8 @@ from raykto.orchestrator.masking import masked
         "mysql://host/db?password=it's-SECRET99",
         "redis://:SECRET99@[::1]:6379",
         "refused: hf_SECRET99",
+        f"postgresql://user:{'SECRET99' * 300}@host/db",
+        "http://host/?next=postgres://user:SECRET99@host",
         *(f"see 'postgres://o'brien:SECRET99{mark}SECRET99@host/db'." for mark in "'\"?#/:&<%"),
     ],
 )
@@ -29,3 +32,8 @@ def test_secrets_are_masked(text, monkeypatch):
 )
 def test_other_text_is_left_alone(text):
     assert masked(text) == text
+
+
+def test_no_excerpt_shows_part_of_a_password():
+    text = "connect to postgres://admin:SECRET99@db and say why"
+    assert not [length for length in range(60) if "S" in masked(excerpt(text, length))]

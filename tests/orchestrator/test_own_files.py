@@ -4,7 +4,6 @@ import json
 import shutil
 import stat
 
-import mlflow
 import pytest
 
 from tests.support import tiny
@@ -87,21 +86,21 @@ def test_a_users_rejects_file_is_not_replaced(project, model, raykto):
 def test_a_deleted_model_is_made_again_without_training(project, model, raykto):
     run = project / "run"
     weights, steps = (run / "model/model.safetensors").read_bytes(), (run / "metrics.jsonl").read_text()
+    result = result_of(project)
     (run / "model/model.safetensors").unlink()
     (run / "model/README.md").write_text("my own card")
     shutil.rmtree(run / "best_model", ignore_errors=True)
-    status, log, message = raykto(*command(project, model), "--micro_batch_tokens", 77)
-    assert status == 0 and "made again from its checkpoint" in log and "Resumed from step 4" in log, message
+    status, log, message = raykto(*command(project, model))
+    assert status == 0 and "made again from its checkpoint" in log, message
+    assert result_of(project) | {"delivered_to": None} == result | {"delivered_to": None}
     assert (run / "model/model.safetensors").read_bytes() == weights and (run / "metrics.jsonl").read_text() == steps
     assert (run / "model/README.md").read_text() == "my own card"
     assert (run / result_of(project)["best"]["model"] / "model.safetensors").exists()
-    tracked = mlflow.MlflowClient(f"sqlite:///{project}/home/raykto/mlflow.db").get_run(
-        result_of(project)["mlflow_run_id"]
-    )
-    assert tracked.data.tags["attempt.micro_batch_tokens"] == tracked.data.tags["attempt.resolved.budget"] == "77"
 
 
-def test_a_deleted_model_without_a_checkpoint_is_said_to_be_gone(project, model, raykto):
-    shutil.rmtree(project / "run/model"), shutil.rmtree(project / "run/checkpoints")
+@pytest.mark.parametrize("pattern", ["model/*.safetensors checkpoints/*/*.json", "**/*.safetensors"])
+def test_a_deleted_model_without_a_checkpoint_is_said_to_be_gone(project, model, raykto, pattern):
+    for file in [file for each in pattern.split() for file in (project / "run").glob(each)]:
+        file.unlink()
     status, log, message = raykto(*command(project, model))
     assert status == 2 and "model is gone" in message and "Succeeded" not in log

@@ -188,6 +188,11 @@ def test_more_workers_than_the_cluster_can_hold(raykto, options, tmp_path):
     assert status == 2 and "at most 2" in message and not (tmp_path / "run.json").exists()
 
 
+def test_a_refusal_of_the_scorer_leaves_the_output_unclaimed(raykto, submitted, options, tmp_path):
+    status, _, message = raykto("kto", *flags(**options, output=tmp_path), "--reference.engine", "vllm")
+    assert status == 2 and "vLLM is not installed" in message and not (tmp_path / "run.json").exists()
+
+
 def test_a_dry_run_plans_and_trains_nothing(raykto, submitted, options, tmp_path):
     status, log, _ = raykto("kto", *flags(**options, output=tmp_path / "out"), "--dry_run")
     assert status == 0 and not (tmp_path / "out").exists()

@@ -58,7 +58,7 @@ def test_a_stopped_run_resumes_on_its_cache_with_its_own_settings(stored, run, r
     before = read(checkpoint / "checkpoint.json")["state"]
     settings = read(stored / run / "run.json")["settings"]
     change_defaults(monkeypatch)
-    status, log, message = raykto(*arguments(stored, run))
+    status, log, message = raykto(*arguments(stored, run), "--micro_batch_tokens", 777)
     assert status == 0, message
     assert f"Resumed from step {len(before['steps'])}" in log and "keeps batch_size 16" in log
     result, steps = read(stored / run / "result.json"), tiny.read_rows(stored / run / "metrics.jsonl")
@@ -67,7 +67,9 @@ def test_a_stopped_run_resumes_on_its_cache_with_its_own_settings(stored, run, r
     assert steps[-1]["epoch"] / 100 == pytest.approx(steps[0]["epoch"])
     assert read(stored / run / "run.json")["settings"] == settings
     assert logged_losses(stored, run) == [each["loss"] for each in steps]
-    assert result["stages"]["prepare"]["cached"]
+    assert result["stages"]["prepare"]["cached"] and result["training"]["budget"] == 777
+    tracked = mlflow.MlflowClient(f"sqlite:///{stored}/mlflow.db").get_run(result["mlflow_run_id"]).data
+    assert tracked.params["micro_batch_tokens"] == tracked.tags["attempt.resolved.budget"] == "777"
     # Single turns are dealt as they always were. Conversations get new partners, which alone need scores.
     regrouped = run == "stopped-conversations"
     assert ("take the new batches" in log) == regrouped

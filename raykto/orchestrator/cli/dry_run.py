@@ -7,8 +7,10 @@ from raykto.orchestrator.logs import log
 from raykto.orchestrator.pipeline import planned
 from raykto.orchestrator.planning.inputs import Inputs
 from raykto.orchestrator.planning.job_plan import JobPlan
+from raykto.orchestrator.planning.sweeps import TrialSpec
 from raykto.orchestrator.reporting.stores import tracking_uri
 from raykto.orchestrator.run.output import Output
+from raykto.orchestrator.run.record import Record
 from raykto.orchestrator.stages.prepare import Prepared
 from raykto.orchestrator.stages.score import Scoring
 from raykto.workers.model.sizing.memory import GB
@@ -74,6 +76,7 @@ def _show(prepared: Prepared, plan: JobPlan) -> Planned:
 def dry_run(inputs: Inputs) -> Planned:
     """It refuses what the job would refuse, and leaves the output alone."""
     tracking_uri(inputs.request.config.mlflow)
-    Output(inputs.output).earlier_run(inputs.request.settings(), inputs.contents)
+    for spec in (TrialSpec(inputs.request, inputs.output), *inputs.trials):
+        Record(inputs, spec.request, Output(spec.folder))
     with planned(inputs) as (prepared, plan):
         return _show(prepared, plan)

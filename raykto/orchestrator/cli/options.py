@@ -8,7 +8,7 @@ import yaml
 
 from raykto.orchestrator.request import Request
 from raykto.workers.config import Config, walk
-from raykto.workers.errors import UsageError
+from raykto.workers.errors import UsageError, excerpt
 from raykto.workers.objectives import OBJECTIVES
 
 DEMO = Path(__file__).parents[2] / "demo"
@@ -16,7 +16,7 @@ DEMO = Path(__file__).parents[2] / "demo"
 
 class Parser(jsonargparse.ArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        raise UsageError(f"{' '.join(message.split())[:400].rstrip('.')}. See `{self.prog} --help`.")
+        raise UsageError(f"{excerpt(' '.join(message.split()), 400).rstrip('.')}. See `{self.prog} --help`.")
 
 
 def _flatten(tree: dict[str, Any], known: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """The line between training workers and the driver: an actor that outlives the workers' restarts."""
 
-from raykto.workers.errors import RunError, is_out_of_memory
+from raykto.workers.errors import RunError, excerpt, is_out_of_memory
 from raykto.workers.model.sizing.memory import Fit
 from raykto.workers.training.events import Ended, Event, Restarting
 
@@ -30,7 +30,7 @@ class Mailbox:
         if "No space left on device" in text:
             self.post(Ended(RunError("The disk is full. Make room, then run the same command again.")))
         elif not is_out_of_memory(text):
-            self.post(Restarting("A training worker failed: " + text.strip().splitlines()[-1][:300]))
+            self.post(Restarting("A training worker failed: " + excerpt(text.strip().splitlines()[-1], 300)))
         elif smaller := (self._shrunk or self._planned).smaller(self._longest, self._may_shard):
             self._shrunk = smaller
             self.post(Restarting(f"Out of memory; going on with {smaller}."))

@@ -18,7 +18,7 @@ Work = Callable[[Any], Any]
 
 
 class PoolFailure(Exception):
-    """An actor or its node died."""
+    """An actor failed, or its node died."""
 
 
 class _Mapper:
@@ -57,7 +57,7 @@ def map_on_cpus(work: Work, items: list[Any], actors: int) -> Iterator[Any]:
                 raise result
             yield result
     except ray.exceptions.RayError as error:
-        raise PoolFailure(type(error).__name__) from error
+        raise PoolFailure(f"{type(error).__name__}: {error}") from error
 
 
 class ScoringActor:

@@ -15,7 +15,7 @@ from raykto.orchestrator.data.parts import Part
 from raykto.orchestrator.data.readers import NESTING_LIMIT, ROW_LIMIT, TOO_DEEP, TOO_LONG, Rows
 from raykto.orchestrator.data.sources import Source
 from raykto.workers.config import Config
-from raykto.workers.errors import BrokenRow, UsageError
+from raykto.workers.errors import BrokenRow, UsageError, excerpt
 from raykto.workers.kinds import Needs
 from raykto.workers.prepare.layouts import Layout, known_names
 from raykto.workers.records import RECORDS, Reject, hash64
@@ -115,7 +115,7 @@ class Reader:
         for line, row in rows:
             reading.rows += 1
             id = layout.get(row, "id") if isinstance(row, dict) else None
-            id = None if id is None else str(id)[:200].encode(errors="replace").decode()
+            id = None if id is None else excerpt(str(id), 200).encode(errors="replace").decode()
             try:
                 yield line, id, *_encode(row, layout)
             except BrokenRow as error:

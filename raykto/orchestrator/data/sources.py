@@ -17,7 +17,7 @@ from raykto.orchestrator.data.readers import FORMATS, Rows, arrow_rows, file_par
 from raykto.orchestrator.data.written import users_files
 from raykto.orchestrator.logs import log
 from raykto.workers.config import Config
-from raykto.workers.errors import UsageError
+from raykto.workers.errors import UsageError, excerpt
 from raykto.workers.storage import Location
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -133,7 +133,7 @@ def _from_hub(name: str, split: str, config: Config, held_out: bool) -> Source:
     try:
         dataset = datasets.load_dataset(name, config.hub.config, split=split, revision=config.hub.revision)
     except Exception as error:  # the client has a dozen kinds, and they all mean this
-        reason = " ".join(str(error).split())[:300]
+        reason = excerpt(" ".join(str(error).split()), 300)
         raise UsageError(f"{name} is no file or folder, and cannot be loaded from the Hub: {reason}") from None
     return DatasetSource(f"{name} ({split})", held_out, dataset)
 
@@ -195,7 +195,10 @@ def _find(name: str, config: Config, held_out: bool) -> list[Source]:
         return [_from_hub(name, split, config, held_out)]
     else:
         raise UsageError(f"There is no file or folder {name}.")
-    if not (files := _of_split(users_files(files), split, name)):
+    found, files = len(files), users_files(files)
+    if len(files) < found:
+        log.info("%s: leaving out %d files of raykto's outputs and caches.", name, found - len(files))
+    if not (files := _of_split(files, split, name)):
         raise UsageError(f"{name} has no data files ({', '.join(FORMATS)}).")
     return [FileSource(str(file), held_out, file) for file in files]
 

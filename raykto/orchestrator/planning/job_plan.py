@@ -137,4 +137,5 @@ def plan_job(inputs: Inputs, shapes: Shapes, data: Data, resources: Resources) -
     if objective.needs_reference:
         frozen = Footprint(shapes.reference, precision, inputs.reference.spec.quantize)
         scoring = ScoringPlan(inputs.reference, frozen, resources, config)
+        scoring.share(scoring.engines()[0])  # refuse now, while the output is still unclaimed
     return JobPlan(inputs, data, resources, footprint, placement, _sample_prompts(inputs, data), scoring)

@@ -83,7 +83,9 @@ class Publisher:
         self.tracker.status(result["status"])
 
     def _success(self, result: Result) -> None:
-        self.tracker.parameters(self._settings() | _resolved(result.get("training", {})))
+        # A sweep may yet grow, so its lists stay tags.
+        settled = {name: value for name, value in self._settings().items() if not name.startswith("sweep.")}
+        self.tracker.parameters(settled | _resolved(result.get("training", {})))
         rows, best = result["rows"], result.get("best", {})
         totals = {f"seconds/{name}": stage["seconds"] for name, stage in result["stages"].items()}
         totals |= {"rows/read": rows["read"], "rows/kept": rows["kept"], "rows/held_out": rows["held_out"]}

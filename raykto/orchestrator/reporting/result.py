@@ -8,7 +8,7 @@ from raykto.workers.training.events import Sample
 from raykto.workers.training.metrics import Metrics
 
 Status = Literal["succeeded", "failed", "stopped"]
-Best = dict[str, Any]  # an evaluation's metrics, and under "model" the folder with its weights
+Best = dict[str, Any]  # an evaluation's metrics, whose names are the objective's, and the folder `model`
 
 
 class Stage(TypedDict):

@@ -18,6 +18,7 @@ from raykto.orchestrator.places import ARTIFACTS, create_private, data_home
 from raykto.orchestrator.reporting.stores import default_database, is_server, local_database, tracking_uri
 from raykto.orchestrator.request import Settings
 from raykto.workers.config import Mlflow
+from raykto.workers.errors import excerpt
 
 STATUSES = {"succeeded": "FINISHED", "failed": "FAILED", "stopped": "KILLED", "running": "RUNNING"}
 PATIENCE = 20.0  # seconds without progress before a finished job gives up on the server
@@ -151,7 +152,7 @@ class Tracker:
             except Exception as error:
                 if not self._failing and (str(error) or self.run_id):
                     what = "cannot be reached" if self._calls or self._metrics else "cannot store files"
-                    log.warning("MLflow %s; its records will follow later. %s", what, str(error)[:200])
+                    log.warning("MLflow %s; its records will follow later. %s", what, excerpt(str(error), 200))
                 self._failing = True
             self._wake.wait(2)
             self._wake.clear()
@@ -191,8 +192,7 @@ class Tracker:
         self._calls.append(send)
 
     def text(self, name: str, content: str) -> None:
-        """A document, whose values were masked before they were quoted."""
-        self._files.append(lambda: self._client.log_text(self.run_id, content, name))
+        self._files.append(lambda: self._client.log_text(self.run_id, masked(content), name))
 
     def table(self, name: str, rows: Sequence[Mapping[str, object]]) -> None:
         def send() -> None:

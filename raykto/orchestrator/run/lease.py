@@ -4,8 +4,9 @@ import re
 import threading
 import time
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from http import HTTPStatus
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
@@ -15,6 +16,7 @@ from raykto.workers.storage import LeaseToken, Location
 
 HEARTBEAT = 2.0  # seconds
 LEASE = 6 * HEARTBEAT
+TRIES = 3
 _CONTENT = re.compile(rb"[0-9a-f]{32} [\d.]+")
 
 
@@ -67,24 +69,35 @@ class _S3:
         bucket, _, key = file.path.partition("/")
         self._object = {"Bucket": bucket, "Key": key}
 
-    def _call(self, method: str, expected: tuple[int, ...], **arguments: Any) -> Any:
-        """None for an `expected` HTTP status."""
+    @contextmanager
+    def _as_os_errors(self) -> Iterator[None]:
         from botocore.exceptions import BotoCoreError, ClientError
 
         try:
-            return getattr(self._client, method)(**self._object, **arguments)
+            yield
         except (BotoCoreError, ClientError) as error:
-            if isinstance(error, ClientError) and error.response["ResponseMetadata"]["HTTPStatusCode"] in expected:
-                return None
             raise OSError(str(error)) from None
 
     def read(self) -> tuple[bytes, Any]:
-        response = self._call("get_object", (404,))
-        return (response["Body"].read(), response["ETag"]) if response else (b"", None)
+        with self._as_os_errors(), suppress(self._client.exceptions.NoSuchKey):
+            response = self._client.get_object(**self._object)
+            return response["Body"].read(), response["ETag"]
+        return b"", None
 
     def replace(self, version: Any, content: bytes) -> bool:
         condition = {"IfMatch": version} if version else {"IfNoneMatch": "*"}
-        return self._call("put_object", (404, 409, 412), Body=content, **condition) is not None
+        with self._as_os_errors():
+            try:
+                self._client.put_object(**self._object, Body=content, **condition)
+            except self._client.exceptions.ClientError as error:
+                status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+                if status in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT, HTTPStatus.PRECONDITION_FAILED):
+                    return False
+                if status != HTTPStatus.NOT_IMPLEMENTED:
+                    raise
+                self.settling = _AnyStore.settling  # another maker's server, without conditional writes
+                self._client.put_object(**self._object, Body=content)
+        return True
 
 
 class Lease:
@@ -108,11 +121,12 @@ class Lease:
     def _renew(self) -> None:
         """A refused write is not yet a loss: a retry of our own, whose first try went through, is refused too."""
         with self._renewing:
-            while not self._is_lost:
+            for _ in range(TRIES):
                 content, version = self._store.read()
-                self._is_lost = not content.startswith(self._owner.encode())
-                if not self._is_lost and self._write(version):
+                self._is_lost |= not content.startswith(self._owner.encode())
+                if self._is_lost or self._write(version):
                     return
+        raise OSError(f"The server keeps refusing to rewrite {self._file}.")
 
     def _keep_renewing(self) -> None:
         while not self._released.wait(HEARTBEAT):

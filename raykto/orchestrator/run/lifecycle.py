@@ -1,7 +1,7 @@
 """Opens a job's run, and makes sure that however the job ends, its true status is recorded."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from raykto.orchestrator.logs import log
 from raykto.orchestrator.places import create_private, data_home
@@ -49,7 +49,8 @@ def opened(inputs: Inputs) -> Iterator[Run]:
         except LeaseLost:  # the output and the MLflow run are now another job's
             raise
         except BaseException as error:
-            lock.require()
+            with suppress(OSError):  # an outage is no loss, and MLflow must still hear of the end
+                lock.require()
             _end(run, error)
             _deliver(run)
             if stop.asked:  # whatever broke while stopping, stopping is the cause

@@ -20,7 +20,7 @@ from raykto.workers.reference.scorer import Engine
 
 def _new_result(output: Output, earlier: Result) -> Result:
     stages = {name: Stage(seconds=0.0, cached=False) for name in ("prepare", "reference")}
-    result = Result(
+    return Result(
         status="failed",
         steps=earlier.get("steps", 0),
         mlflow_run_id=earlier.get("mlflow_run_id"),
@@ -29,10 +29,6 @@ def _new_result(output: Output, earlier: Result) -> Result:
         warnings={},
         stages=stages | {"train": Stage(seconds=0.0)},
     )
-    for upload in ("registered_as", "pushed_to"):
-        if upload in earlier and "sweep" not in earlier:  # a sweep that has grown may have another best model
-            result[upload] = earlier[upload]
-    return result
 
 
 class Record:
@@ -45,13 +41,9 @@ class Record:
         lists = request.config.sweep.lists
         self.succeeded = self.result.get("status") == "succeeded" and self.result.get("sweep", {}) == lists
         if not self.succeeded:
-            self.reopen()
-
-    def reopen(self) -> None:
-        self.succeeded = False
-        self.result = _new_result(self.output, self.result)
-        if self.request.config.sweep.lists:
-            self.result["sweep"] = self.request.config.sweep.lists
+            self.result = _new_result(output, self.result)
+            if lists:
+                self.result["sweep"] = lists
 
     @property
     def engine(self) -> Engine | None:

@@ -15,12 +15,13 @@ from raykto.orchestrator.run.output import Output
 from raykto.orchestrator.run.ranking import name_best
 from raykto.orchestrator.run.record import Record
 from raykto.orchestrator.run.signals import Stop
-from raykto.orchestrator.run.trial import TrialRecorder
+from raykto.orchestrator.run.trial import TrialRecorder, write_model_cards
 from raykto.orchestrator.stages.prepare import Prepared
 from raykto.orchestrator.stages.score import Scores
 from raykto.workers.errors import Diverged, LeaseLost, RunError, UsageError
 from raykto.workers.reference.scorer import Engine
-from raykto.workers.training.events import Ended, Event, Launched
+from raykto.workers.storage import Location
+from raykto.workers.training.events import Ended, Event, Finished, Launched
 from raykto.workers.training.job import Job
 from raykto.workers.training.saved import has_checkpoint, is_saved
 
@@ -33,8 +34,6 @@ class Run:
         self.top = Record(inputs, inputs.request, Output(inputs.output, lock.require))
         self._trials = {spec.folder: self._record_of(spec) for spec in inputs.trials}
         self.records = list(dict.fromkeys([self.top, *self._trials.values()]))
-        if self.top.succeeded:
-            self._reopen_if_model_is_gone()
 
     def _record_of(self, spec: TrialSpec) -> Record:
         if spec.folder == self.top.output.folder:
@@ -45,24 +44,35 @@ class Run:
         name = self.top.result.get("best_trial")
         return self._trials[self.top.output.folder / "trials" / name] if name else self.top
 
-    def _reopen_if_model_is_gone(self) -> None:
-        """Training then resumes after its last step, and has only the model to save."""
-        folder, result = self.top.output.folder, self.top.result
-        gone = [folder / place for place in {result["model"], best_model(result)} if not is_saved(folder / place)]
-        if not gone:
-            return
+    def _lost_models(self) -> list[Location]:
+        places = dict.fromkeys([self.top.result["model"], best_model(self.top.result)])
+        return [self.top.output.folder / place for place in places if not is_saved(self.top.output.folder / place)]
+
+    def to_save_again(self) -> tuple[TrialSpec, int] | None:
+        """If a model that the result names is gone: its trial, and that trial's last step."""
+        lost = self._lost_models()
+        if not lost:
+            return None
         trial = self._best_trial()
-        steps = (
-            {trial.result["steps"], *([result["best"]["step"]] if "best" in result else [])} if trial.succeeded else {0}
-        )
+        last = trial.result["steps"]
+        steps = last, int(trial.result.get("best", {}).get("step", last))
         if not all(has_checkpoint(trial.output.folder, step) for step in steps):
             raise UsageError(
-                f"This run finished, but {gone[0]} is gone, and no checkpoint is left to make it from. "
+                f"This run finished, but {lost[0]} is gone, and no checkpoint is left to make it from. "
                 "Give another --output to train again."
             )
-        log.info("%s is gone, and will be made again from its checkpoint.", gone[0])
-        for record in dict.fromkeys([self.top, trial]):
-            record.reopen()
+        log.info("%s is gone, and will be made again from its checkpoint.", lost[0])
+        return TrialSpec(trial.request, trial.output.folder), last
+
+    def saved_again(self, events: Iterable[tuple[Job, Event]]) -> None:
+        """The result and the MLflow run stay as training left them."""
+        for job, event in events:
+            if isinstance(event, Ended) and event.error:
+                raise event.error
+            if isinstance(event, Finished):
+                write_model_cards(self._best_trial(), job.objective)
+        for model in self._lost_models():
+            raise RunError(f"{model} could not be made again, as its checkpoint is damaged.")
 
     @property
     def engine(self) -> Engine | None:

@@ -9,15 +9,30 @@ from raykto.orchestrator.logs import Progress, log
 from raykto.orchestrator.reporting import lineage
 from raykto.orchestrator.reporting.health import evaluation_warnings, training_warnings
 from raykto.orchestrator.reporting.report import Findings, render_report
-from raykto.orchestrator.reporting.result import Hardware, Stage
+from raykto.orchestrator.reporting.result import Hardware, Stage, best_model
 from raykto.orchestrator.reporting.stores import logs_text
 from raykto.orchestrator.run.record import Record
+from raykto.workers.objectives.base import Objective
 from raykto.workers.training.batches import Batches
 from raykto.workers.training.events import Checkpointed, Ended, Evaluated, Event, Finished, Restarting, Started, Stepped
 from raykto.workers.training.job import Job
 from raykto.workers.training.metrics import Metrics
 
 _IN_PROGRESS_LINE = {"loss": "loss", "rewards/margin": "margin", "kl": "kl"}
+
+
+def write_model_cards(record: Record, objective: Objective) -> None:
+    result, request = record.result, record.request.changed(**vars(objective))
+    last: Metrics = {"step": result["steps"]}
+    figures_by_model = {"model": result.get("evaluation", last)}
+    if "best" in result:
+        figures_by_model[best_model(result)] = {
+            name: value for name, value in result["best"].items() if name != "model"
+        }
+    for place, figures in figures_by_model.items():
+        if not (record.output.folder / place / "README.md").exists():  # the user may have edited it
+            card = lineage.model_card(request, record.inputs, result["rows"]["kept"], figures)
+            record.output.write_document(f"{place}/README.md", card)
 
 
 class TrialRecorder:
@@ -56,7 +71,8 @@ class TrialRecorder:
         record, job, fit = self._record, self._job, event.fit
         done = record.result["steps"] = len(event.steps)
         self._steps.reset(event.steps)
-        self._evaluations.reset(event.evaluations)
+        if job.held_out:  # otherwise a file of that name is the user's
+            self._evaluations.reset(event.evaluations)
         record.result["training"] = Hardware(
             workers=self._share.count,
             precision=job.precision,
@@ -106,20 +122,15 @@ class TrialRecorder:
         result["model"] = "model"
         result["loss"] = steps[-1]["loss"]
         result["samples"] = finished.samples
-        figures_by_model: dict[str, Metrics] = {"model": evaluations[-1] if evaluations else {"step": len(steps)}}
         if evaluations:
             place = "best_model" if finished.best_model_step else "model"
             best = next(each for each in evaluations if each["step"] == (finished.best_model_step or len(steps)))
-            figures_by_model[place] = best
             result["evaluation"] = evaluations[-1]
             result["best"] = {**best, "model": place}
             result["stopped_early"] = len(steps) < self._total
             record.warn(evaluation_warnings(self._job.objective, evaluations[0], best))
-        request = record.request.changed(**vars(self._job.objective))
-        for place, figures in figures_by_model.items():
-            if not (record.output.folder / place / "README.md").exists():  # the user may have edited it
-                card = lineage.model_card(request, record.inputs, result["rows"]["kept"], figures)
-                record.output.write_document(f"{place}/README.md", card)
+        write_model_cards(record, self._job.objective)
+        request = record.request
         findings = Findings(request, result, steps, evaluations, self._data, finished.rewards, record.inputs.tokenizer)
         record.output.write_document("report.html", render_report(findings, with_text=True))
         if not logs_text(request.config.mlflow):

@@ -52,9 +52,10 @@ class _Pool:
                     yield result
             except PoolFailure as failure:
                 if not self._failures_left:
-                    raise RunError(f"Preparing failed more often than --max_failures allows. {failure}") from None
+                    raise RunError(f"Preparing failed more often than --max_failures allows.\n{failure}") from None
                 self._failures_left -= 1
-                log.warning("A tokenizing actor failed; going on from the finished shards.")
+                cause = str(failure).strip().splitlines()[-1]
+                log.warning("A tokenizing actor failed; going on from the finished shards. %s", cause)
 
 
 def _read_the_rest(inputs: Inputs, done: list[Reading | None], pool: _Pool) -> list[Reading]:

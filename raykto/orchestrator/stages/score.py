@@ -1,8 +1,8 @@
 """A model and sequences in, log-probs out: from the cache, or else from a pool of scorers."""
 
 import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -86,13 +86,14 @@ class Scoring:
             identity = self._plan.identity(self.engine)
             return Scores(table, self.engine, identity, new_sequences, busy_seconds, time.monotonic() - started)
 
-    @contextmanager
-    def falling_back(self) -> Iterator[None]:
-        """Where the block shows the scores to be wrong, it ends quietly, and `score` takes the next engine."""
-        try:
-            yield
-        except ReferenceMismatch as mismatch:
-            self._reject(mismatch)
+    def score_for(self, use: Callable[[Scores], None], slots: Array, check_cached: bool) -> None:
+        """Where `use` shows the scores to be wrong, it is called again with the next engine's."""
+        while True:
+            scores = self.score(slots, check_cached=check_cached)
+            try:
+                return use(scores)
+            except ReferenceMismatch as mismatch:
+                self._reject(mismatch)
 
     def _reject(self, error: Exception) -> None:
         """Pass on to the next engine, or raise where there is none. Disagreement is remembered for later runs."""

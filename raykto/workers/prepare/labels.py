@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any
 
-from raykto.workers.errors import BrokenRow
+from raykto.workers.errors import BrokenRow, excerpt
 
 _WORDS = {
     True: "true t yes y up thumbsup thumbup upvote like liked good positive pos desirable helpful + 👍 ✅ ✔ ✓",
@@ -28,7 +28,7 @@ def is_desirable(value: Any, threshold: float | None = None) -> bool:
     if isinstance(value, bool) and threshold is None:
         return value
     number = _number(value)
-    shown = "null" if value is None else repr(value)[:80]
+    shown = "null" if value is None else excerpt(repr(value), 80)
     if threshold is not None:
         if number is None:
             raise BrokenRow(f"the rating {shown} is not a number, which --label_threshold needs")

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from raykto.workers.config import Columns
-from raykto.workers.errors import BrokenRow, UsageError
+from raykto.workers.errors import BrokenRow, UsageError, excerpt
 from raykto.workers.kinds import Kind, Needs
 from raykto.workers.prepare import messages as chat
 from raykto.workers.prepare.labels import is_desirable
@@ -62,7 +62,7 @@ class Layout:
 
     def _refuse(self, problem: str, *roles: str) -> UsageError:
         options = " and ".join(f"--columns.{role}" for role in roles)
-        found = ", ".join(name[:40] for name in self._found[:40])
+        found = ", ".join(excerpt(name, 40) for name in self._found[:40])
         return UsageError(f"{self._source}: {problem}. Columns found: {found}. Name the right one with {options}.")
 
     def _find(self, role: str) -> str | None:

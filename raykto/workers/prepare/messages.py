@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any
 
-from raykto.workers.errors import BrokenRow
+from raykto.workers.errors import BrokenRow, excerpt
 from raykto.workers.records import Message, Text
 
 _ROLES = {
@@ -41,7 +41,7 @@ def decode(value: Any, name: str) -> Any:
 def decode_cell(cell: str) -> Any:
     """A cell stays text unless it plainly holds messages."""
     if _ENCODED_MESSAGES.match(cell) and _NAMES_SPEAKER.search(cell) and cell.rstrip()[-1] in "]}":
-        return decode(cell, cell[:30] + "...")
+        return decode(cell, excerpt(cell, 30) + "...")
     return cell
 
 
@@ -60,14 +60,14 @@ def _content(content: Any) -> str:
     if isinstance(content, int) and not isinstance(content, bool):
         return str(content)
     if not isinstance(content, list):
-        raise BrokenRow(f"expected text or messages, found {repr(content)[:60]}")
+        raise BrokenRow(f"expected text or messages, found {excerpt(repr(content), 60)}")
     texts = []
     for part in content:
         if isinstance(part, dict) and part.get("type") not in (None, "text", "input_text", "output_text"):
             raise refuse_media(f"a content part of type {part['type']!r}")
         text = part.get("text") if isinstance(part, dict) else part
         if not isinstance(text, str):
-            raise BrokenRow(f"a content part has no text: {repr(part)[:60]}")
+            raise BrokenRow(f"a content part has no text: {excerpt(repr(part), 60)}")
         texts.append(text)
     return "".join(texts)
 
@@ -75,7 +75,7 @@ def _content(content: Any) -> str:
 def _tool_call(call: Any) -> Message:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or "name" not in function:
-        raise BrokenRow(f"a tool call has no name: {repr(call)[:60]}")
+        raise BrokenRow(f"a tool call has no name: {excerpt(repr(call), 60)}")
     if isinstance(function.get("arguments"), str):
         # OpenAI stores arguments as JSON text, and templates would encode that a second time. A model's
         # malformed call is fair feedback, so it stays as written.
@@ -88,7 +88,7 @@ def _tool_call(call: Any) -> Message:
 
 def _message(message: Any) -> Message:
     if not isinstance(message, dict) or not (message.get("role") or message.get("from")):
-        raise BrokenRow(f"a message needs `role` and `content`, or `from` and `value`: {repr(message)[:60]}")
+        raise BrokenRow(f"a message needs `role` and `content`, or `from` and `value`: {excerpt(repr(message), 60)}")
     result = {key: value for key, value in message.items() if value is not None}
     if "role" not in result:
         result["role"] = result.pop("from")
@@ -98,7 +98,7 @@ def _message(message: Any) -> Message:
     if role is None:
         raise BrokenRow(f"the role {result['role']!r} is not system, user, assistant or tool")
     if not ({"content", "value"} & message.keys() or result.get("tool_calls")):
-        raise BrokenRow(f"a message has no `content`: {repr(message)[:60]}")
+        raise BrokenRow(f"a message has no `content`: {excerpt(repr(message), 60)}")
     result["role"], result["content"] = role, _content(result.get("content", ""))
     if role == "function_call":
         calls = decode(result["content"], "function_call")

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from raykto.workers.errors import UsageError
 from raykto.workers.storage import Location, checksum
+from raykto.workers.training.job import Job
 from raykto.workers.training.policy import Policy
 from raykto.workers.training.saved import MANIFEST, checkpoint_folder
 
@@ -33,14 +34,16 @@ def _local(tensor: Any) -> tuple[Tensor, int]:
 
 
 class Checkpoints:
-    def __init__(self, output: Location, policy: Policy, optimizer: torch.optim.Optimizer) -> None:
-        self._output, self._policy, self._optimizer = output, policy, optimizer
+    def __init__(self, job: Job, policy: Policy, optimizer: torch.optim.Optimizer) -> None:
+        self._job, self._policy, self._optimizer = job, policy, optimizer
 
     def _at(self, step: int) -> Location:
-        return checkpoint_folder(self._output, step)
+        return checkpoint_folder(self._job.output, step)
 
     def _steps(self) -> list[int]:
-        return [int(name[5:]) for name in (self._output / "checkpoints").list() if re.fullmatch(r"step-\d{8}", name)]
+        return [
+            int(name[5:]) for name in (self._job.output / "checkpoints").list() if re.fullmatch(r"step-\d{8}", name)
+        ]
 
     def _tensors(self) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}
@@ -76,9 +79,11 @@ class Checkpoints:
                     written[name] = {"checksum": checksum(stream), "slices": slices}
         files = {name: entry for share in self._policy.gathered(written) for name, entry in share.items()}
         if self._policy.rank == 0:
+            self._job.require_lease()
             (folder / MANIFEST).write(json.dumps({"format": FORMAT, "files": files, "state": state}).encode())
 
     def _remove(self, step: int) -> None:
+        self._job.require_lease()
         (self._at(step) / MANIFEST).delete()  # first, so that what is left never looks whole
         self._at(step).delete()
 

@@ -61,3 +61,4 @@ def export(policy: Policy, job: Job, target: Location, tokenizer: Any) -> None:
         if policy.rank == 0:
             with target.writing() as folder:
                 _save(policy, job, weights, folder, tokenizer)
+                job.require_lease()

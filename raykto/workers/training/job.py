@@ -30,7 +30,13 @@ class Job:
     threads: int = 1
     gpu: bool = False
     lease: LeaseToken | None = None  # None where the lock on the output cannot be lost
+    only_saves: int | None = None  # the step whose checkpoint to save the model from, with no training
     ran_out_of_memory: bool = False  # so `fit` has been shrunk, and overrules a checkpoint's
+
+    def require_lease(self) -> None:
+        """Workers go on while their driver is paused or cut off, and must not write over its successor's files."""
+        if self.lease:
+            self.lease.require()
 
     @property
     def starts_as_reference(self) -> bool:

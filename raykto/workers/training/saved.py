@@ -12,7 +12,12 @@ def checkpoint_folder(output: Location, step: int) -> Location:
 
 
 def has_checkpoint(output: Location, step: int) -> bool:
-    return (checkpoint_folder(output, step) / MANIFEST).exists()
+    """Whether its files are there. Workers check their content."""
+    folder = checkpoint_folder(output, step)
+    try:
+        return json.loads((folder / MANIFEST).read())["files"].keys() <= folder.list().keys()
+    except (FileNotFoundError, ValueError, KeyError):
+        return False
 
 
 def is_saved(model: Location) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from raykto.workers.errors import LeaseLost, UsageError
+from raykto.workers.errors import RunError, UsageError
 from raykto.workers.model.sizing.memory import GB
 from raykto.workers.training.batches import Batches
 from raykto.workers.training.checkpoint import Checkpoints
@@ -43,7 +43,7 @@ class Session:
         self.job, self.policy = job, Policy(job)
         self._report = report if self.policy.rank == 0 else lambda event: False
         self._optimizer, self._tokenizer = make_optimizer(self.policy, job), job.tokenizer.load()
-        self._checkpoints = Checkpoints(job.output, self.policy, self._optimizer)
+        self._checkpoints = Checkpoints(job, self.policy, self._optimizer)
         self._total = Batches(len(job.train), job.config).steps
         self._progress = self._resume()
         self._resumed_from = len(self._progress.steps)
@@ -54,7 +54,9 @@ class Session:
         identity = {"prepared data": job.train.digest(), "reference scores": job.scores_identity}
         stored = self._checkpoints.restore_latest()
         progress = Progress(**stored) if stored else Progress(identity)
-        if progress.identity["reference scores"] != job.scores_identity:
+        if job.only_saves and len(progress.steps) != job.only_saves:
+            raise RunError(f"The last checkpoint in {job.output} is damaged. Give another --output to train again.")
+        if progress.identity["reference scores"] != job.scores_identity and not job.only_saves:
             raise UsageError(
                 f"The checkpoint in {job.output} was trained with other reference scores. Use a new --output."
             )
@@ -77,7 +79,9 @@ class Session:
             progress.answers_before = self._answer_samples()
         usual = -(-self._total // 20) if config.early_stopping else max(10, -(-self._total // 4))
         eval_every = config.eval_every or usual
-        is_trained = self._stalled() or (progress.steps and not self._optimizer.state)  # the last checkpoint has none
+        is_trained = self._stalled() or (
+            progress.steps and not self._optimizer.state
+        )  # the last checkpoint has no state
         for metrics in () if is_trained else train(self.policy, self._optimizer, job, len(progress.steps)):
             step = int(metrics["step"])
             progress.steps.append(metrics | {"memory_gb": self._peak_memory() / GB})
@@ -110,14 +114,7 @@ class Session:
             self._progress.evaluations.append(metrics)
             self._report(Evaluated(metrics))
 
-    def _require_lease(self) -> None:
-        """Workers go on while their driver is paused or cut off, and must not write over its successor's files."""
-        lease = self.job.lease
-        if lease and not all(self.policy.gathered(self.policy.rank > 0 or lease.is_held())):
-            raise LeaseLost(str(self.job.output))
-
     def _checkpoint(self, step: int) -> None:
-        self._require_lease()
         started = time.monotonic()
         self._checkpoints.save(step, vars(self._progress))
         self._checkpoints.prune(step, self.job.config.keep_checkpoints, self._best())
@@ -140,7 +137,6 @@ class Session:
         folder = self.job.output / name
         has_trained = len(self._progress.steps) > self._resumed_from
         if has_trained or not self.policy.gathered(is_saved(folder))[0]:
-            self._require_lease()
             export(self.policy, self.job, folder, self._tokenizer)
 
     def _finish(self) -> None:

@@ -12,7 +12,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from raykto.workers.errors import NonFinite, ReferenceMismatch, UsageError
+from raykto.workers.errors import NonFinite, ReferenceMismatch, RunError, UsageError
 from raykto.workers.plan import load_sequences
 from raykto.workers.training.batches import Batches
 from raykto.workers.training.loop import make_optimizer, train
@@ -233,6 +233,14 @@ def test_an_export_that_fails_loses_no_training(model, feedback, tmp_path):
     longer = replace(broken, config=replace(job.config, epochs=2))  # as if its data now made more batches
     assert not local.run(longer)["step"]
     assert_identical(weights(broken), weights(job))
+
+
+def test_saving_again_from_a_damaged_checkpoint_trains_nothing(model, feedback, tmp_path):
+    job = local.make_job(tmp_path, model=model, data=feedback, checkpoint_every=1)
+    local.run(job)
+    Path(job.output.path, "checkpoints/step-00000003/worker-0-0.safetensors").write_bytes(b"damaged")
+    with pytest.raises(RunError, match="is damaged"):
+        local.run(replace(job, only_saves=3))
 
 
 @pytest.mark.parametrize("column", [0, 1])
