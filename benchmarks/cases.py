@@ -86,6 +86,7 @@ CASES = {
     "kto-long-prompt": Case("kto", "long-prompt", 64),
     "kto-rated-turns": Case("kto", "rated-turns", 64),
     "kto-thumbs": Case("kto", "thumbs", 64),
+    "kto-chat-short": Case("kto", "chat-unpaired", 16),
     "kto-lora": Case("kto", "chat-unpaired", 16, lora_rank=16),
     "kto-unshared": Case("kto", "chat-unpaired", 16, hybrid=True),
     "dpo-chat-paired": Case("dpo", "chat-paired", 8, fitting),

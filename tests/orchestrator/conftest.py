@@ -2,7 +2,6 @@ import contextlib
 import io
 import logging
 import os
-from unittest import mock
 
 import pytest
 
@@ -23,13 +22,23 @@ class _Terminal(io.StringIO):
         return 1  # Ray registers a fault handler on it
 
 
+@contextlib.contextmanager
+def _environment_restored():
+    """A job sets variables, such as a private cluster's token. Only those are undone: Ray's threads read the rest."""
+    before = dict(os.environ)
+    yield
+    for name in os.environ.keys() - before.keys():
+        del os.environ[name]
+    os.environ.update({name: value for name, value in before.items() if os.environ.get(name) != value})
+
+
 @pytest.fixture(scope="session")
 def raykto():
     """The command, in this process. Returns the exit status, the output, and the error message."""
 
     def call(*arguments):
         with (
-            mock.patch.dict(os.environ),  # a job sets variables, such as a private cluster's token
+            _environment_restored(),
             contextlib.redirect_stdout(_Terminal()) as output,
         ):
             status, message = commands.outcome(lambda: commands._dispatch(list(map(str, arguments))))

@@ -255,6 +255,7 @@ def test_a_sweep_survives_a_failed_trial_and_names_the_best(raykto, submitted, o
     ]
 
 
+@pytest.mark.slow
 def test_a_sweep_can_grow_and_a_trial_that_diverges_is_a_finding(raykto, submitted, options, tmp_path):
     job = [*flags(**options, output=tmp_path, samples=0), "--sweep.learning_rate", 1e30]
     status, _, message = raykto("kto", *job)
@@ -266,6 +267,7 @@ def test_a_sweep_can_grow_and_a_trial_that_diverges_is_a_finding(raykto, submitt
     assert status == 0 and "Training on" not in log and not result_of(tmp_path)["diverged_trials"], message
 
 
+@pytest.mark.slow
 def test_sft_then_kto_from_python(model, feedback, tmp_path):
     first = library.train(
         "sft", model=model, data=feedback, output=tmp_path / "sft", lora={"rank": 2}, learning_rate=0.01

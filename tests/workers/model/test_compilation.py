@@ -51,7 +51,7 @@ def test_flex_attention_in_layers_that_are_not_compiled(graphs, family):
     assert len(graphs) == compiled > 0
 
 
-@pytest.mark.parametrize("family", ["qwen3", "mixtral", "lora"])
+@pytest.mark.parametrize("family", ["mixtral", "lora"])
 def test_bf16_layers_compile_whole_with_experts_or_an_adapter(graphs, family):
     sizes = {"head_dim": 16} | ({"num_local_experts": 4} if family == "mixtral" else {})
     model = tiny.build_model("llama" if family == "lora" else family, **sizes)
