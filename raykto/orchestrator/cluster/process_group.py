@@ -6,6 +6,7 @@ import tempfile
 import uuid
 from dataclasses import dataclass
 from datetime import timedelta
+from urllib.parse import urlsplit
 
 import ray
 from ray.train.backend import Backend
@@ -49,7 +50,8 @@ def join_process_group(gpu: bool) -> None:
         NODE_RANK=str(context.get_node_rank()),
         ACCELERATE_TORCH_DEVICE=str(get_device()),
     )
-    rendezvous = _rendezvous(context.get_local_world_size() == workers) if rank == 0 else None
+    rendezvous = _rendezvous(context.get_local_world_size() == workers) if rank == 0 else ""
     if workers > 1:
         rendezvous = broadcast_from_rank_zero(rendezvous)
+    os.environ["MASTER_ADDR"] = urlsplit(rendezvous).hostname or "127.0.0.1"  # accelerate asks for it on several nodes
     dist.init_process_group("nccl" if gpu else "gloo", rendezvous, TIMEOUT, workers, rank)
